@@ -1,0 +1,208 @@
+"""What every command returns and every sink renders: plain data, with no formatting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Severity: TypeAlias = Literal["info", "warning", "error"]
+ColumnType: TypeAlias = Literal["int", "float", "bool", "text", "json"]
+ChartKind: TypeAlias = Literal["bar", "line", "scatter", "heatmap", "flame"]
+Values: TypeAlias = "Sequence[Any] | NDArray[Any]"
+
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+_UNITS = ("ns", "us", "ms", "s", "bytes", "pct", "gbps")
+_ROWS_PER_BATCH = 8192
+
+
+def unit_of(name: str) -> str | None:
+    """The unit that a column or summary key carries in its name."""
+    if name.endswith("_per_s"):
+        return None
+    last = name.rpartition("_")[2]
+    return last if last in _UNITS and (last != name or name == "bytes") else None
+
+
+def as_list(values: Values) -> list[Any]:
+    """Python values for a column or series, which may be a NumPy array."""
+    return list(values.tolist() if hasattr(values, "tolist") else values)
+
+
+def _infer_type(values: Values) -> ColumnType:
+    kinds: dict[str, ColumnType] = {"b": "bool", "i": "int", "u": "int", "f": "float", "U": "text"}
+    if known := kinds.get(getattr(getattr(values, "dtype", None), "kind", "")):
+        return known
+    found: set[ColumnType] = set()
+    for cls in set(map(type, values)) - {type(None)}:
+        name = cls.__name__
+        if name.startswith("bool"):
+            found.add("bool")
+        elif issubclass(cls, int) or name.startswith(("int", "uint")):
+            found.add("int")
+        elif issubclass(cls, float) or name.startswith("float"):
+            found.add("float")
+        else:
+            found.add("text" if issubclass(cls, str) else "json")
+    if found == {"int", "float"}:
+        return "float"
+    return "json" if len(found) > 1 else next(iter(found), "text")
+
+
+@dataclass(eq=False)
+class Table:
+    """Columns of equal length, the most important rows first. `None` is a missing value.
+
+    `brief` names the columns that a terminal shows: all by default, and an empty list keeps the
+    table out of it. `types` overrides the types that are inferred from the values.
+    """
+
+    columns: Mapping[str, Values]
+    title: str = ""
+    note: str = ""
+    brief: Sequence[str] | None = None
+    types: Mapping[str, ColumnType] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        lengths = {name: len(values) for name, values in self.columns.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"columns differ in length: {lengths}")
+        if unknown := set(self.brief or ()) - set(self.columns):
+            raise ValueError(f"brief names unknown columns: {sorted(unknown)}")
+        self.types = {
+            name: self.types.get(name) or _infer_type(values)
+            for name, values in self.columns.items()
+        }
+
+    @classmethod
+    def from_rows(
+        cls,
+        names: Sequence[str],
+        rows: Iterable[Mapping[str, Any]],
+        *,
+        title: str = "",
+        note: str = "",
+        brief: Sequence[str] | None = None,
+        types: Mapping[str, ColumnType] | None = None,
+    ) -> Table:
+        """Build a table from mappings. A key that a row lacks is a missing value."""
+        held = list(rows)
+        columns = {name: [row.get(name) for row in held] for name in names}
+        return cls(columns, title, note, brief, types or {})
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Table):
+            return NotImplemented
+        return self._state() == other._state()
+
+    def _state(self) -> tuple[object, ...]:
+        brief = None if self.brief is None else list(self.brief)
+        return self.title, self.note, brief, list(self.types.items()), list(self.rows())
+
+    def rows(self, limit: int | None = None) -> Iterator[tuple[Any, ...]]:
+        """The first `limit` rows, or all, as tuples of Python values."""
+        count = len(self) if limit is None else min(limit, len(self))
+        for start in range(0, count, _ROWS_PER_BATCH):
+            stop = min(start + _ROWS_PER_BATCH, count)
+            batch = [as_list(values[start:stop]) for values in self.columns.values()]
+            yield from zip(*batch, strict=True)
+
+
+@dataclass
+class Series:
+    """Named points of a chart."""
+
+    name: str
+    x: Values
+    y: Values
+
+    def __post_init__(self) -> None:
+        self.x, self.y = as_list(self.x), as_list(self.y)
+        if len(self.x) != len(self.y):
+            raise ValueError(f"series {self.name!r} has {len(self.x)} x and {len(self.y)} y values")
+
+
+@dataclass
+class Chart:
+    """A chart as data.
+
+    In a `heatmap` each series is a row, and `x` labels its cells. A `flame` has one series: `x`
+    holds stacks (frames from the root, joined by ";") and `y` the self value of each.
+    """
+
+    kind: ChartKind
+    title: str
+    series: Sequence[Series]
+    x_label: str = ""
+    y_label: str = ""
+    stacked: bool = False
+    log_x: bool = False
+    log_y: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something to know: the evidence in `message`, and what to do next in `hint`.
+
+    `code` is stable, since users gate on it. Severity `error` makes the command exit 1.
+    """
+
+    code: str
+    severity: Severity
+    message: str
+    hint: str = ""
+    at_stake_us: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.severity not in SEVERITIES:
+            raise ValueError(f"severity must be one of {SEVERITIES}, not {self.severity!r}")
+
+
+@dataclass(frozen=True)
+class Check:
+    """A thing that was tested. `codes` are those of the findings that report its failure."""
+
+    name: str
+    passed: bool
+    detail: str = ""
+    codes: tuple[str, ...] = ()
+
+
+@dataclass
+class Report:
+    """A command's whole result. `schema` reads `gpuprobe.<plugin>.<command>/<version>`.
+
+    `files` maps a role to a path: relative to the run folder for a file in it, else as the user
+    gave it.
+    """
+
+    schema: str
+    title: str = ""
+    summary: dict[str, Any] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
+    charts: list[Chart] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def ranked_findings(self) -> list[Finding]:
+        """Errors first, then by the time at stake, then by severity."""
+        return sorted(
+            self.findings,
+            key=lambda f: (
+                f.severity != "error",
+                -(f.at_stake_us or 0),
+                -SEVERITIES.index(f.severity),
+            ),
+        )
