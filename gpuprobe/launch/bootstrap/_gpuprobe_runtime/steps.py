@@ -1,0 +1,217 @@
+"""Step events for an unchanged job, shared by all probes.
+
+    runtime.steps.subscribe(lambda step: ...)    # from arm(); called as each step ends
+
+A step is a call of the function given to `follow`, else an optimizer step, else a call of the
+outermost module. Which of these a job has only shows as it runs, so each `Step` carries a `level`.
+When a higher level appears the lower ones fall silent, and the count starts again.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any, Callable, NamedTuple
+
+from . import step_hooks
+from .step_hooks import FUNCTION, MODULE, OPTIMIZER, PLAIN_MODULE
+from .step_on import StepFunction
+
+_SOURCES = {PLAIN_MODULE: "module", MODULE: "module", OPTIMIZER: "optimizer", FUNCTION: "function"}
+
+
+class Step(NamedTuple):
+    """One step. `name` is the class of its module or optimizer, or MODULE:FUNCTION."""
+
+    number: int  # from 0, within its level
+    source: str  # "module", "optimizer" or "function"
+    level: int
+    name: str
+    midway: bool = False  # a beginning that was seen only once the step's work was under way
+
+
+Listener = Callable[[Step], object]
+
+
+class _Subscription(NamedTuple):
+    on_end: Listener
+    on_begin: Listener | None
+    modules: bool
+
+
+class _Cycle:
+    """Turns calls of several optimizers, or of several outermost modules, into one step a round.
+
+    One member closes each round. At first that is the first one seen, since nothing says that
+    more will follow. After one round it is the last, so that a step holds one whole iteration.
+    A member that comes twice in a round takes over.
+    """
+
+    def __init__(self) -> None:
+        self._closer: Callable[[], object] = lambda: None
+        self._seen: dict[int, Callable[[], object]] = {}
+        self._settled = False
+        self._owed = 0
+
+    def steps_ended_by(self, member: object, may_shift: bool) -> int:
+        closer = self._closer()
+        earlier = self._seen.get(id(member))
+        repeats = earlier is not None and earlier() is member
+        if closer is not None and member is not closer and not repeats:
+            self._seen[id(member)] = weakref.ref(member)
+            return 0
+        if member is closer and not self._settled:
+            self._settled = True
+            if self._seen and may_shift:
+                self._closer = list(self._seen.values())[-1]
+                self._seen = {id(member): weakref.ref(member)}
+                self._owed = 1
+                return 0
+        # If the member that we waited for stayed away, the round that it was to close counts too.
+        ended = 1 + (self._owed if repeats else 0)
+        self._closer, self._seen, self._owed = weakref.ref(member), {}, 0
+        return ended
+
+
+class Steps:
+    """Finds the steps of this process. No hook is installed until a probe asks for steps."""
+
+    def __init__(
+        self,
+        when_imported: Callable[[str, Callable[[Any], None]], object],
+        guard: Callable[[Callable[..., Any]], Callable[..., Any]],
+    ) -> None:
+        self._when_imported = when_imported
+        self.guard = guard
+        self._prepared = False
+        self._torch: Any = None
+        self._listeners: tuple[_Subscription, ...] = ()
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()
+        self.function: StepFunction | None = None
+        #: Set while a probe measures whole steps, so that their boundary stays where it is.
+        self.keep_phase = False
+        # Read by the hooks on every call, hence plain attributes.
+        self.listening = False
+        self.watching_modules = False
+        self._restart(0)
+
+    def prepare(self) -> None:
+        """Install the hooks, idle. Call it from `arm` if you will only subscribe later.
+
+        They go in before the job builds or compiles anything and never come out, since
+        torch.compile would recompile on either change.
+        """
+        if not self._prepared:
+            self._prepared = True
+            self._when_imported("torch", self._install)
+
+    def subscribe(
+        self, on_end: Listener, on_begin: Listener | None = None, *, modules: bool = True
+    ) -> Callable[[], None]:
+        """Call `on_end` after each step, on the step's thread. Returns a function that cancels.
+
+        `on_begin` comes at the first sign of a step: the call of a function or a module, and for
+        optimizer steps only the first forward pass, as the end of one begins the next. Module calls
+        are watched only while some subscriber has `modules` set.
+        """
+        self.prepare()
+        entry = _Subscription(self.guard(on_end), on_begin and self.guard(on_begin), modules)
+        if not self._listeners:
+            self._restart(0)
+        self._set_listeners((*self._listeners, entry))
+        return lambda: self._set_listeners(tuple(e for e in self._listeners if e is not entry))
+
+    def follow(self, target: str) -> None:
+        """Take calls of `MODULE:FUNCTION` as the only steps, for every subscriber."""
+        self.prepare()
+        self.function = StepFunction(target, self)
+        self._set_listeners(self._listeners)
+
+    def after_fork(self) -> None:
+        """A forked child counts its own steps. Subscriptions carry over."""
+        self._lock = threading.RLock()
+        self.keep_phase = False
+        self._restart(0)
+        self._set_listeners(self._listeners)
+
+    def shield(self, function: Callable[..., Any]) -> None:
+        """Keep torch.compile out of `function` and of all it calls, wherever it is called from."""
+        step_hooks.skip_frames(self._torch, function, callees=True)
+
+    @property
+    def has_optimizer(self) -> bool:
+        """Whether the job holds an optimizer, stepped or not."""
+        return len(self._optimizers) > 0
+
+    def _install(self, torch: Any) -> None:
+        self._torch = torch
+        self.begin_module = self._shielded(self._begin_module)
+        self.begin = self._shielded(self._begin)
+        self.end = self._shielded(self._end)
+        step_hooks.hook_modules(torch, self)
+        step_hooks.hook_optimizers(torch, self, self._optimizers)
+        if self.function is not None:
+            self.function.attach(torch, self._when_imported)
+
+    def _shielded(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        guarded = self.guard(method)
+
+        def call(*args: Any) -> Any:
+            return guarded(*args)
+
+        self.shield(call)
+        return call
+
+    def _restart(self, level: int) -> None:
+        self.level = level
+        self.count = 0
+        self._begun = False
+        self._cycle = _Cycle()
+
+    def _set_listeners(self, listeners: tuple[_Subscription, ...]) -> None:
+        self._listeners = listeners
+        self.listening = bool(listeners)
+        wanted = any(listener.modules for listener in listeners)
+        self.watching_modules = wanted and not self.function and self.level < OPTIMIZER
+
+    def _begin_module(self, module: Any) -> int:
+        """An outermost module is called. Returns its level if its return may end a step, or 0."""
+        torch = self._torch
+        # Tracing, and the recomputation of checkpointed layers, are no steps.
+        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
+            return 0
+        level = MODULE if next(module.parameters(), None) is not None else PLAIN_MODULE
+        if level == MODULE and torch.is_grad_enabled() and self.has_optimizer:
+            self._begin(OPTIMIZER, "", False)
+            return 0
+        self._begin(level, type(module).__name__, False)
+        return level
+
+    def _begin(self, level: int, name: str, midway: bool) -> None:
+        if self.function and level != FUNCTION:
+            return
+        with self._lock:
+            if level > self.level:
+                self._restart(level)
+                self._set_listeners(self._listeners)
+            if level < self.level or self._begun:
+                return
+            self._begun = True
+            step = Step(self.count, _SOURCES[level], level, name, midway)
+            for listener in self._listeners:
+                if listener.on_begin:
+                    listener.on_begin(step)
+
+    def _end(self, level: int, name: str, member: object) -> None:
+        with self._lock:
+            if level != self.level:
+                return
+            ended = self._cycle.steps_ended_by(member, may_shift=not self.keep_phase)
+            if not ended:
+                return
+            self.count += ended
+            self._begun = level == OPTIMIZER
+            step = Step(self.count - 1, _SOURCES[level], level, name)
+            for listener in self._listeners:
+                listener.on_end(step)
