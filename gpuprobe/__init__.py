@@ -9,26 +9,57 @@ from gpuprobe.lazy import lazy_exports
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from gpuprobe.context import Context
+    from gpuprobe.contracts import Demo, Diagnostic, Probe, Sink
+    from gpuprobe.document import load_report
     from gpuprobe.errors import GpuprobeError, InputError, OutputError, UsageError
+    from gpuprobe.hookspecs import hookimpl
+    from gpuprobe.invoke import command
+    from gpuprobe.launch.bootstrap._gpuprobe_runtime.runtime import Runtime
+    from gpuprobe.launch.cli import job_command
     from gpuprobe.report import Chart, Check, Finding, Report, Series, Table
+    from gpuprobe.runs.raw import Process, Run
+    from gpuprobe.sinks import write_report
 
 __all__ = [
     "Chart",
     "Check",
+    "Context",
+    "Demo",
+    "Diagnostic",
     "Finding",
     "GpuprobeError",
     "InputError",
     "OutputError",
+    "Probe",
+    "Process",
     "Report",
+    "Run",
+    "Runtime",
     "Series",
+    "Sink",
     "Table",
     "UsageError",
+    "command",
+    "hookimpl",
+    "job_command",
+    "load_report",
+    "write_report",
 ]
 
 __getattr__ = lazy_exports(
     __name__,
     {
+        "context": ["Context"],
+        "contracts": ["Demo", "Diagnostic", "Probe", "Sink"],
+        "document": ["load_report"],
         "errors": ["GpuprobeError", "InputError", "OutputError", "UsageError"],
+        "hookspecs": ["hookimpl"],
+        "invoke": ["command"],
+        "launch.bootstrap._gpuprobe_runtime.runtime": ["Runtime"],
+        "launch.cli": ["job_command"],
         "report": ["Chart", "Check", "Finding", "Report", "Series", "Table"],
+        "runs.raw": ["Process", "Run"],
+        "sinks": ["write_report"],
     },
 )

@@ -166,10 +166,14 @@ class Finding:
 
 @dataclass(frozen=True)
 class Check:
-    """A thing that was tested. `codes` are those of the findings that report its failure."""
+    """A thing that was tested. `codes` are those of the findings that report its failure.
+
+    `passed` is `None` where the input lacks the data to tell. `--fail-on` with one of its codes
+    then fails, because missing data must not pass a gate.
+    """
 
     name: str
-    passed: bool
+    passed: bool | None
     detail: str = ""
     codes: tuple[str, ...] = ()
 
@@ -179,7 +183,7 @@ class Report:
     """A command's whole result. `schema` reads `gpuprobe.<plugin>.<command>/<version>`.
 
     `files` maps a role to a path: relative to the run folder for a file in it, else as the user
-    gave it.
+    gave it. The core sets `folder` when it keeps one.
     """
 
     schema: str
@@ -190,6 +194,7 @@ class Report:
     checks: list[Check] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
+    folder: str = ""
 
     @property
     def ok(self) -> bool:

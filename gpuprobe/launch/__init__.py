@@ -1,0 +1,1 @@
+"""Running an unchanged job with probes in each of its Python processes."""

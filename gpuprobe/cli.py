@@ -1,0 +1,106 @@
+"""The root command: finds the plugins' commands, and turns errors into exit codes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Annotated, NoReturn
+
+import typer
+
+import gpuprobe
+from gpuprobe import config
+from gpuprobe.commands import add_core_commands
+from gpuprobe.discovery import plugins
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.messages import say, warn
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"gpuprobe {gpuprobe.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Find out why a GPU job is slow, wrong or stuck. Start with `gpuprobe demo`."""
+
+
+def build_app(words: Sequence[str] = ()) -> typer.Typer:
+    """The command tree. Where `words` name a command, the others are left out to start sooner."""
+    # Rich help drops text in brackets, and costs 0.1 s.
+    app = typer.Typer(
+        name="gpuprobe",
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    add_core_commands(app)
+    core = {info.name for info in app.registered_commands}
+    groups: dict[str, typer.Typer] = {}
+    for plugin, offered in plugins().call("register_commands"):
+        for name, group in offered.items():
+            if name in core or name in groups:
+                warn(f"plugin {plugin}: the command name {name!r} is taken")
+            else:
+                groups[name] = group
+    if words and (words[0] in core or words[0] in groups):
+        app.registered_commands = [c for c in app.registered_commands if c.name == words[0]]
+        groups = {name: _narrowed(g, words[1:]) for name, g in groups.items() if name == words[0]}
+    for name, group in groups.items():
+        app.add_typer(group, name=name, no_args_is_help=True)
+    return app
+
+
+def _narrowed(group: typer.Typer, words: Sequence[str]) -> typer.Typer:
+    import copy
+
+    chosen = [info for info in group.registered_commands if words and info.name == words[0]]
+    group = copy.copy(group)
+    group.registered_commands = chosen or group.registered_commands
+    return group
+
+
+def run(argv: Sequence[str]) -> int:
+    """Run one command line, and return its exit code."""
+    try:
+        defaults = config.load_defaults(lambda: typer.main.get_group(build_app()))
+        root = typer.main.get_command(build_app(argv))
+        root.main(list(argv), prog_name="gpuprobe", obj=list(argv), default_map=defaults)
+    except GpuprobeError as error:
+        say(f"error: {error}")
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            from gpuprobe.sinks import github
+
+            github.annotate("gpuprobe", str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    return 0
+
+
+def _terminate(number: int, frame: FrameType | None) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def main() -> NoReturn:
+    """The `gpuprobe` program."""
+    # Unwinding, where the default is to die at once, removes half-written files and child ranks.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _terminate)
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,169 @@
+"""A report's JSON document: what `--json` prints and `report.json` holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from gpuprobe.errors import InputError
+from gpuprobe.files import PathLike
+from gpuprobe.report import Chart, Check, Finding, Report, Series, Table, as_list, unit_of
+
+REPORT_FILE = "report.json"
+
+_INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}
+_ROWS_PER_WRITE = 8192
+
+
+def plain(value: Any) -> Any:
+    """`value` as strict JSON data. NaN becomes null, and an infinity the text "Infinity"."""
+    if isinstance(value, enum.Enum):
+        return plain(value.value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        if math.isinf(value):
+            return "Infinity" if value > 0 else "-Infinity"
+        return None if math.isnan(value) else float(value)
+    if isinstance(value, str):
+        return str(value) if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if isinstance(value, Mapping):
+        return {plain(str(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if dataclasses.is_dataclass(value):
+        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    return plain(os.fspath(value) if isinstance(value, os.PathLike) else str(value))
+
+
+def _layout(table: Table) -> dict[str, Any]:
+    columns = [
+        {"name": name, "type": kind, "unit": unit_of(name)} for name, kind in table.types.items()
+    ]
+    return {"title": table.title, "note": table.note, "brief": table.brief, "columns": columns}
+
+
+def _dump_rows(table: Table, stream: BinaryIO) -> None:
+    encoder, names = msgspec.json.Encoder(enc_hook=plain), plain(list(table.columns))
+    for start in range(0, len(table), _ROWS_PER_WRITE):
+        columns = [as_list(v[start : start + _ROWS_PER_WRITE]) for v in table.columns.values()]
+        for index, kind in enumerate(table.types.values()):
+            if kind == "float":
+                columns[index] = plain(columns[index])
+        rows = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+        try:
+            lines = encoder.encode_lines(rows)
+        except (UnicodeEncodeError, TypeError):
+            lines = encoder.encode_lines(plain(rows))
+        stream.write((b",\n  " if start else b"\n  ") + lines[:-1].replace(b"\n", b",\n  "))
+
+
+def dump(report: Report, stream: BinaryIO) -> None:
+    """Write the document, a row a line, without holding it whole."""
+
+    def encode(value: Any) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(plain(value)), indent=0)
+
+    head = {
+        "schema": report.schema,
+        "ok": report.ok,
+        "title": report.title,
+        "summary": report.summary,
+        "findings": report.findings,
+        "checks": report.checks,
+        "files": report.files,
+        "folder": report.folder or None,
+        "layout": {key: _layout(table) for key, table in report.tables.items()},
+        "charts": report.charts,
+    }
+    members = b",\n ".join(encode(key) + b": " + encode(value) for key, value in head.items())
+    stream.write(b"{" + members + b',\n "tables": {')
+    for index, (key, table) in enumerate(report.tables.items()):
+        stream.write((b",\n " if index else b"\n ") + encode(key) + b": [")
+        _dump_rows(table, stream)
+        stream.write(b"]")
+    stream.write(b"}}\n")
+
+
+def _number(value: Any) -> Any:
+    return _INFINITIES.get(value, value) if isinstance(value, str) else value
+
+
+def _load_table(rows: list[dict[str, Any]], layout: Mapping[str, Any]) -> Table:
+    types = {column["name"]: column["type"] for column in layout.get("columns", ())}
+    columns = {}
+    for name in types or (rows[0] if rows else ()):
+        values = [row.get(name) for row in rows]
+        columns[name] = [_number(v) for v in values] if types.get(name) == "float" else values
+    return Table(
+        columns, layout.get("title", ""), layout.get("note", ""), layout.get("brief"), types
+    )
+
+
+def _load_chart(chart: Mapping[str, Any]) -> Chart:
+    series = [Series(s["name"], s["x"], [_number(y) for y in s["y"]]) for s in chart["series"]]
+    known = {field.name for field in dataclasses.fields(Chart)} - {"series"}
+    return Chart(series=series, **{key: chart[key] for key in known & chart.keys()})
+
+
+def from_document(document: Mapping[str, Any]) -> Report:
+    """The report that a parsed document stands for. Keys that it does not know are skipped."""
+    layout = document.get("layout", {})
+    return Report(
+        schema=document["schema"],
+        title=document.get("title", ""),
+        summary={key: _number(value) for key, value in document["summary"].items()},
+        tables={k: _load_table(rows, layout.get(k, {})) for k, rows in document["tables"].items()},
+        charts=[_load_chart(chart) for chart in document.get("charts", ())],
+        checks=msgspec.convert(document.get("checks", []), list[Check]),
+        findings=msgspec.convert(document.get("findings", []), list[Finding]),
+        files=dict(document.get("files", {})),
+        folder=document.get("folder") or "",
+    )
+
+
+def _read(path: PathLike) -> Report:
+    from gpuprobe.inputs.documents import read_json
+
+    document = read_json(path)
+    if not isinstance(document, dict) or not isinstance(document.get("schema"), str):
+        raise InputError(path, "not a gpuprobe report", hint="Save one with --report FILE.json.")
+    try:
+        return from_document(document)
+    except KeyError as error:
+        raise InputError(path, f"not a whole gpuprobe report: it lacks {error}") from error
+    except (AttributeError, TypeError, ValueError, msgspec.ValidationError) as error:
+        raise InputError(path, f"the report is damaged: {error}") from error
+
+
+def load_report(path: PathLike, schema: str | tuple[str, ...] = ()) -> Report:
+    """Load a saved report: a JSON file, a run folder, or the newest fitting run in a folder.
+
+    `schema` names what fits, without the version: "gpuprobe.comms.bench".
+    """
+    from gpuprobe.runs.folder import run_folders
+
+    wanted = (schema,) if isinstance(schema, str) else schema
+    files: list[PathLike] = [path]
+    if os.path.isdir(path):
+        saved = (folder / REPORT_FILE for folder in run_folders(Path(path)))
+        files = [file for file in saved if file.is_file()]
+    found = []
+    for file in files:
+        report = _read(file)
+        name = report.schema.rpartition("/")[0]
+        if not wanted or name in wanted:
+            return report
+        found.append(name)
+    if not found:
+        raise InputError(path, f"holds no {REPORT_FILE}, and no run folder that has one")
+    raise InputError(path, f"is a report of {found[0]}, where {' or '.join(wanted)} is needed")

@@ -1,0 +1,159 @@
+"""The one way through: a command's function returns a Report, and the core does the rest."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from gpuprobe.context import CommandContext
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.options import split_commas
+from gpuprobe.signatures import Composed, parameters, take
+
+if TYPE_CHECKING:
+    from gpuprobe.report import Report
+
+Function = TypeVar("Function", bound="Callable[..., Report]")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """The options that every command takes. The prefix leaves the plain names to plugins."""
+
+    shared_json: bool
+    shared_out: Path | None
+    shared_name: str | None
+    shared_report: list[Path]
+    shared_fail_on: list[str]
+    shared_ignore: list[str]
+    shared_debug: bool
+
+
+def shared_options(
+    shared_json: Annotated[
+        bool, typer.Option("--json", help="Print the report as one JSON document.")
+    ] = False,
+    shared_out: Annotated[
+        Path | None, typer.Option("--out", metavar="DIR", help="Keep a new run folder in DIR.")
+    ] = None,
+    shared_name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The run folder's name.")
+    ] = None,
+    shared_report: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--report",
+            metavar="FILE",
+            help="Also write the report as .html, .xlsx, .md, .csv, .json or .xml. Repeatable.",
+        ),
+    ] = None,
+    shared_fail_on: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--fail-on", metavar="CODE|SEVERITY", help="Also exit 1 on these findings. Repeatable."
+        ),
+    ] = None,
+    shared_ignore: Annotated[
+        list[str] | None,
+        typer.Option("--ignore", metavar="CODE", help="Never exit 1 on this finding. Repeatable."),
+    ] = None,
+    shared_debug: Annotated[
+        bool, typer.Option("--debug", help="Show the traceback of an error.")
+    ] = False,
+) -> Shared:
+    return Shared(
+        shared_json,
+        shared_out,
+        shared_name,
+        list(shared_report or ()),
+        split_commas(shared_fail_on),
+        split_commas(shared_ignore),
+        shared_debug,
+    )
+
+
+def command(app: typer.Typer, name: str, **settings: Any) -> Callable[[Function], Function]:
+    """Add `function(ctx, ...) -> Report` to `app`, with the options that every command takes.
+
+    `settings` go to `Typer.command`.
+    """
+
+    def register(function: Function) -> Function:
+        def call(_typer: typer.Context, **values: Any) -> None:
+            shared = shared_options(**take(values, shared_options))
+            raise typer.Exit(_invoke(function, values, shared, _typer))
+
+        def compose() -> list[inspect.Parameter]:
+            own = inspect.Parameter(
+                "_typer", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context
+            )
+            return [own, *parameters(function, skip=1), *parameters(shared_options)]
+
+        app.command(name, **settings)(Composed(call, compose, function.__doc__))
+        return function
+
+    return register
+
+
+def _invoke(
+    function: Callable[..., Report], values: dict[str, Any], shared: Shared, call: typer.Context
+) -> int:
+    from gpuprobe import gate
+    from gpuprobe.deliver import check_destinations, deliver
+
+    default_name = "-".join(call.command_path.split()[1:])
+    ctx = CommandContext(
+        call.obj or (),
+        shared.shared_out,
+        shared.shared_name or default_name,
+        json=shared.shared_json,
+    )
+    paths = list(_paths_in(values))
+    try:
+        gate.check_codes(shared.shared_fail_on, shared.shared_ignore)
+        check_destinations(ctx, shared.shared_report, paths)
+        try:
+            report = function(ctx, **values)
+        except BaseException:
+            ctx.discard_folder()
+            raise
+        gate.apply_gate(report, shared.shared_fail_on, shared.shared_ignore)
+        if not ctx.silent:
+            deliver(ctx, report, shared.shared_report, paths)
+    except (typer.Exit, typer.TyperException):
+        raise
+    except Exception as error:
+        if shared.shared_debug:
+            import traceback
+
+            traceback.print_exc()
+        raise _explained(error) from error
+    finally:
+        ctx.close()
+    return ctx.exit_code or (0 if report.ok else 1)
+
+
+def _paths_in(values: Mapping[str, Any]) -> Iterator[Path]:
+    for value in values.values():
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, Path):
+                yield item
+
+
+def _explained(error: Exception) -> GpuprobeError:
+    if isinstance(error, GpuprobeError):
+        return GpuprobeError(error.message, hint=error.hint)
+    if isinstance(error, OSError) and error.strerror:
+        where = f"{error.filename}: " if error.filename else ""
+        return GpuprobeError(f"{where}{error.strerror}")
+    if isinstance(error, MemoryError):
+        return GpuprobeError("out of memory")
+    return GpuprobeError(
+        f"unexpected {type(error).__name__}: {error}",
+        hint="This is a fault in gpuprobe or a plugin. Pass --debug for the traceback.",
+    )

@@ -1,0 +1,1 @@
+"""One runtime for all probes in a process: import hooks, forks, step events and shutdown."""

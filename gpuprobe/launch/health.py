@@ -1,0 +1,110 @@
+"""What the core itself can say of a job's run: its exit, its ranks and its parents."""
+
+from __future__ import annotations
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gpuprobe.messages import number_ranges
+from gpuprobe.report import Check, Finding, Report, Table
+from gpuprobe.runs.raw import Process, Run, is_running
+
+
+def job_exit_code(run: Run) -> int | None:
+    """The first code that is not 0 among the parents that finished, or None if none did."""
+    codes: list[int] = [parent["exit_code"] for parent in run.parents if parent["done"]]
+    return next(filter(None, codes), 0) if codes else None
+
+
+def why_not_armed(run: Run) -> Finding | None:
+    """The reason, where no process of the job imported torch or Triton with a probe waiting."""
+    seen = {path.name for folder in run.folders for path in folder.glob("job/seen/*")}
+    if run.processes or seen & {"torch", "triton"}:
+        return None
+    if "python" in seen:
+        message = "the job ran Python, but never imported torch or Triton"
+        hint = "Check that the command runs the job itself, and that it keeps PYTHONPATH."
+    else:
+        message = "no Python process of the job loaded the bootstrap"
+        hint = (
+            "It is found through PYTHONPATH: append to that variable and do not replace it, and "
+            "run Python without -I, -E or -S. For a container or Ray, use `gpuprobe env`."
+        )
+    return Finding("job.not_armed", "error", f"Nothing was probed: {message}.", hint)
+
+
+def _last_attempt(run: Run) -> list[Process]:
+    last = max((process.attempt for process in run.processes), default=0)
+    return [process for process in run.processes if process.attempt == last]
+
+
+def _lost_parents(run: Run, *, waited: bool) -> dict[str, str]:
+    """Descriptions of the parents that stopped without finishing, by id."""
+    return {
+        parent["id"]: f"{parent['host']} (pid {parent['pid']})"
+        for parent in run.parents
+        if not parent["done"] and (waited or not is_running(parent))
+    }
+
+
+def _rank_findings(run: Run, lost: dict[str, str], report: Report) -> Iterator[Finding]:
+    processes, expected = _last_attempt(run), run.job["expect_ranks"]
+    size = expected or max((process.world_size or 0 for process in processes), default=0)
+    whole = {p.rank for p in processes if p.ended or p.identity["parent"] not in lost}
+    missing = set(range(size)) - whole
+    if expected:
+        detail = f"{size - len(missing)} of {size} ranks"
+        report.checks.append(Check("expected ranks", not missing, detail, ("job.missing_ranks",)))
+    if missing:
+        report.summary["missing_ranks"] = sorted(missing)
+        yield Finding(
+            "job.missing_ranks",
+            "error" if expected else "warning",
+            f"Missing ranks: {number_ranges(missing)}, of {size}.",
+            "Look at those ranks' logs. Without a shared file system, copy every node's run "
+            "folder into one folder and run `gpuprobe show` on that.",
+        )
+
+
+def _findings(run: Run, lost: dict[str, str]) -> Iterator[Finding]:
+    for parent in run.parents:
+        if parent["exit_code"]:
+            where = f" on {parent['host']}" if len(run.parents) > 1 else ""
+            message = f"The job exited with code {parent['exit_code']}{where}."
+            yield Finding("job.failed", "error", message, "The report covers what ran before that.")
+    for parent_id, where in lost.items():
+        ranks = number_ranges(p.rank for p in run.processes if p.identity["parent"] == parent_id)
+        held = f"ranks {ranks} may be incomplete" if ranks else "its ranks left nothing"
+        message = f"The parent on {where} stopped without finishing; {held}."
+        yield Finding("job.parent_lost", "error", message, "Check whether that node was killed.")
+    failures = defaultdict(list)
+    for process in run.processes:
+        for entry in process.recorded("failure"):
+            failures[entry["probe"], entry["message"], process.host].append(process.rank)
+    for (probe, cause, host), failed in failures.items():
+        message = f"The {probe} probe failed in rank {number_ranges(failed)} on {host}: {cause}"
+        yield Finding("job.probe_failed", "warning", message, "Its data may be incomplete there.")
+    if restarts := max((process.attempt for process in run.processes), default=0):
+        message = f"The job ran in {restarts + 1} attempts, whose files are kept apart."
+        yield Finding("job.restarted", "info", message)
+    if not lost and run.live:
+        hint = f"Run `gpuprobe show {shlex.quote(str(run.folder))}` again for more."
+        yield Finding("job.still_running", "info", "The job may still be running.", hint)
+
+
+def add_health(report: Report, run: Run, *, waited: bool) -> None:
+    """Add the job's state to `report`. With `waited`, a parent that is not done is lost."""
+    lost, code = _lost_parents(run, waited=waited), job_exit_code(run)
+    report.summary["job_exit_code"] = code
+    if any(parent["ended_early"] for parent in run.parents):
+        report.summary["job_ended_early"] = True
+    if code is not None:
+        report.checks.append(Check("job", code == 0, f"exit code {code}", ("job.failed",)))
+    report.findings += [*_findings(run, lost), *_rank_findings(run, lost, report)]
+    names = ("label", "rank", "attempt", "host", "pid", "device", "ended")
+    report.tables["processes"] = Table(
+        {name: [getattr(process, name) for process in run.processes] for name in names},
+        title="Processes",
+        brief=[],
+    )

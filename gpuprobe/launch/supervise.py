@@ -1,0 +1,167 @@
+"""Runs the job's command as it would run alone: same streams, signals and exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from gpuprobe.errors import InputError, UsageError
+
+_FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_POLL_S = 0.05
+_WITNESS_WAIT_S = 0.2
+_STOP_WAIT_S = 3.0
+_PR_SET_PDEATHSIG = 1
+
+
+def check_command(command: Sequence[str]) -> None:
+    """Refuse a command that cannot start, before a run folder is made for it."""
+    if not command:
+        raise UsageError("no job command was given", hint="Put it last: -- python train.py")
+    program = command[0]
+    if shutil.which(program):
+        return
+    if os.path.isfile(program):
+        runner = "python" if program.endswith(".py") else "sh"
+        raise InputError(
+            program, "not an executable command", hint=f"Run it as: -- {runner} {program}"
+        )
+    hint = "Give the command as separate words, without quotes." if " " in program else ""
+    raise InputError(program, "no such command", hint=hint)
+
+
+class _Witness:
+    """A process beside the job, which tells whether a signal has reached the job too.
+
+    A terminal, `kill -- -PGID` and Slurm signal every process. Forwarding those would deliver
+    them twice, and a second Ctrl-C or SIGUSR1 often means something else than the first.
+    """
+
+    def __init__(self) -> None:
+        self._process = self._start()
+
+    @staticmethod
+    def _start() -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            ["/bin/sh", "-c", "trap 'exit 1' QUIT; read line"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+
+    def was_signalled(self) -> bool:
+        try:
+            self._process.wait(_WITNESS_WAIT_S)
+        except subprocess.TimeoutExpired:
+            return False
+        self.close()
+        self._process = self._start()
+        return True
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+@contextlib.contextmanager
+def _catching_signals() -> Iterator[list[int]]:
+    caught: list[int] = []
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (getattr(signal, name) for name in _FORWARDED):
+            # What is ignored here, as under nohup, stays ignored in the job.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                previous[number] = signal.signal(number, lambda got, _: caught.append(got))
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _end_with_parent() -> Callable[[], object] | None:
+    """SIGKILL cannot be forwarded, so have the kernel tell the job when its parent is gone."""
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+
+
+def _start(
+    command: Sequence[str], variables: Mapping[str, str], stdout: int | None
+) -> subprocess.Popen[bytes]:
+    try:
+        # Open descriptors are the job's: MPI launchers and process substitution pass them.
+        return subprocess.Popen(
+            command,
+            env={**os.environ, **variables},
+            stdout=stdout,
+            close_fds=False,
+            preexec_fn=_end_with_parent(),
+        )
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # A script with no #! line, which shells run too.
+            script = shutil.which(command[0]) or command[0]
+            return _start(["/bin/sh", script, *command[1:]], variables, stdout)
+        raise InputError(command[0], f"cannot be started: {error.strerror}") from error
+
+
+def supervise(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    folder: Path,
+    *,
+    stdout_to_stderr: bool,
+    heartbeat: Callable[[], None],
+) -> int | None:
+    """Run the job. Return its exit code, or None if it was ended because its probes asked."""
+    stop = folder / "job" / "stop"
+    with _catching_signals() as caught, contextlib.closing(_Witness()) as witness:
+        job = _start(command, variables, 2 if stdout_to_stderr else None)
+        next_look = 0.0
+        while job.poll() is None:
+            time.sleep(_POLL_S)
+            if caught and witness.was_signalled():
+                caught.clear()
+            while caught:
+                job.send_signal(caught.pop(0))
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + 10 * _POLL_S
+                heartbeat()
+                if (stop / "now").exists():
+                    _end(job, stop)
+    if (stop / "now").exists():
+        return None
+    return job.returncode if job.returncode >= 0 else 128 - job.returncode
+
+
+def _end(job: subprocess.Popen[bytes], stop: Path) -> None:
+    """End every process of the job at once, so that none reacts to the loss of another."""
+    deadline = time.monotonic() + _STOP_WAIT_S
+    while time.monotonic() < deadline:
+        if len(list(stop.glob("ready/*"))) >= len(list(stop.glob("asked/*"))):
+            break
+        time.sleep(_POLL_S)
+    tree = []
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(job.pid)
+        tree = [root, *root.children(recursive=True)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in tree:
+            with contextlib.suppress(psutil.Error):
+                # Python's resource tracker removes shared memory once the others are gone.
+                if "resource_tracker import main" not in " ".join(process.cmdline()):
+                    process.send_signal(number)
+    job.wait()

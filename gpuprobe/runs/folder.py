@@ -1,0 +1,66 @@
+"""Naming run folders, and finding them again."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import time
+from pathlib import Path
+
+from gpuprobe.errors import OutputError
+from gpuprobe.files import PathLike
+
+DEFAULT_OUT = Path("gpuprobe-runs")
+_MARKS = ("report.json", "manifest.json", "job/job.json")
+_MAX_NAME_BYTES = 160
+
+
+def safe_name(name: str) -> str:
+    """`name` as part of a file name that every file system and PYTHONPATH can hold."""
+    cleaned = re.sub(r'[\x00-\x1f/\\:*?"<>|]+', "-", name).encode(errors="replace")
+    return cleaned[:_MAX_NAME_BYTES].decode(errors="ignore") or "run"
+
+
+def new_run_folder(parent: PathLike, name: str) -> Path:
+    """Make `parent/YYYYmmdd-HHMMSS_NAME`. Where `name` is a path, its last part is stamped."""
+    named = Path(parent) / name
+    home = named.parent if Path(name).name else Path(parent)
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}_{safe_name(Path(name).name)}"
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        for count in itertools.count(1):
+            folder = home / (stem if count == 1 else f"{stem}-{count}")
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            break
+    except OSError as error:
+        raise OutputError(f"{home}: cannot make a run folder here: {error.strerror}") from error
+    return folder
+
+
+def is_run_folder(path: Path) -> bool:
+    """Whether a command or a job has written into `path` as its run folder."""
+    report, manifest, job = ((path / mark).is_file() for mark in _MARKS)
+    return job or (report and (manifest or bool(re.match(r"\d{8}-\d{6}_", path.name))))
+
+
+def run_folders(path: Path) -> list[Path]:
+    """`path` if it is a run folder, else the run folders in it, the newest first.
+
+    A folder a node, each holding that node's runs, is searched too.
+    """
+    if is_run_folder(path):
+        return [path]
+    for pattern in ("*/", "*/*/"):
+        if found := [child for child in path.glob(pattern) if is_run_folder(child)]:
+            return sorted(found, key=_age, reverse=True)
+    return [path] if (path / _MARKS[0]).is_file() else []
+
+
+def _age(folder: Path) -> tuple[str, float]:
+    mark = next(folder / mark for mark in reversed(_MARKS) if (folder / mark).is_file())
+    written = mark.stat().st_mtime
+    stamp = re.match(r"\d{8}-\d{6}", folder.name)
+    return stamp[0] if stamp else time.strftime("%Y%m%d-%H%M%S", time.localtime(written)), written

@@ -1,0 +1,143 @@
+"""The report in a terminal: the answer first, then findings, tables and files."""
+
+from __future__ import annotations
+
+import os
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
+
+from gpuprobe.messages import printable
+from gpuprobe.report import Finding, Report, Table
+from gpuprobe.sinks import cells
+
+MAX_ROWS = 20
+MAX_FINDINGS = 30
+MAX_FILES = 8
+_MAX_TEXT = 2000
+_PIPED_WIDTH = 160
+_MIN_TEXT_WIDTH = 16
+_GAP = 2
+_STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan"}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
+
+
+def show(report: Report, written: Sequence[Path] = ()) -> None:
+    """Print the report. `written` are the files that `--report` made."""
+    piped = not sys.stdout.isatty()
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    console = _Console(
+        width=_PIPED_WIDTH if piped and "COLUMNS" not in os.environ else None,
+        highlight=False,
+        markup=False,
+        emoji=False,
+    )
+    if report.title:
+        console.print(_text(report.title, "bold"), soft_wrap=piped)
+    _pairs(console, [(k, cells.readable_summary(v, k)) for k, v in report.summary.items()])
+    for finding in report.findings[:MAX_FINDINGS]:
+        _finding(console, finding, wrap=not piped)
+    if len(report.findings) > MAX_FINDINGS:
+        console.print(f"\n{len(report.findings) - MAX_FINDINGS:,} more findings: see --json.")
+    for key, table in report.tables.items():
+        if len(table) and (table.brief is None or table.brief):
+            _table(console, key, table)
+    files = list(cells.file_paths(report).items())
+    if len(files) > MAX_FILES:
+        files[MAX_FILES:] = [("", f"and {len(files) - MAX_FILES:,} more")]
+    files += [("run folder", report.folder)] if report.folder else []
+    _pairs(console, files + [("report", str(path)) for path in written])
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(cells.shorten(text, _MAX_TEXT), keep="\n"), style)
+
+
+def _pairs(console: Console, pairs: Sequence[tuple[str, str]]) -> None:
+    """Names and values. A value is never wrapped, so that a path or digest can be copied."""
+    names = [printable(name) for name, _ in pairs]
+    width = max(map(cell_len, names), default=0)
+    if pairs:
+        console.print()
+    for name, (_, value) in zip(names, pairs, strict=True):
+        shown = printable(cells.shorten(value, _MAX_TEXT)) or "-"
+        padding = " " * (width - cell_len(name) + _GAP)
+        console.print(Text.assemble((name, "dim"), padding, shown), soft_wrap=True)
+
+
+def _finding(console: Console, finding: Finding, *, wrap: bool) -> None:
+    stake = f" ({cells.duration(finding.at_stake_us)} at stake)" if finding.at_stake_us else ""
+    console.print()
+    console.print(
+        Text.assemble(
+            (finding.severity, _STYLES[finding.severity]),
+            " ",
+            (printable(finding.code), "dim"),
+            stake,
+        )
+    )
+    paragraphs = [finding.message, *([f"Next: {finding.hint}"] if finding.hint else [])]
+    for line in _text("\n".join(paragraphs)).plain.split("\n"):
+        width = console.width - _GAP
+        parts = textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
+        for part in parts if wrap else [line]:
+            console.print(Text(" " * _GAP + part), soft_wrap=True)
+
+
+def _fit(natural: list[int], least: list[int], room: int) -> list[int]:
+    """Widths for as many leading columns as fit. Only the widest text gives way, never a number."""
+    count = len(natural)
+    while count > 1 and sum(least[:count]) + _GAP * (count - 1) > room:
+        count -= 1
+    widths = natural[:count]
+    for _ in range(sum(widths) + _GAP * (count - 1) - room):
+        loose = [index for index in range(count) if widths[index] > least[index]]
+        if not loose:
+            break
+        widths[max(loose, key=widths.__getitem__)] -= 1
+    return widths
+
+
+def _table(console: Console, key: str, table: Table) -> None:
+    names = list(table.columns if table.brief is None else table.brief)
+    # A few rows more are worth less than the line that would say they are missing.
+    shown = len(table) if len(table) <= MAX_ROWS + 5 else MAX_ROWS
+    columns = [
+        [
+            printable(cells.readable(value, name)[:_MAX_TEXT])
+            for value in table.columns[name][:shown]
+        ]
+        for name in names
+    ]
+    numeric = [table.types[name] in ("int", "float") for name in names]
+    headers = [printable(name).replace("_", " ") for name in names]
+    natural, least = [], []
+    for header, column, is_number in zip(headers, columns, numeric, strict=True):
+        word = max(map(cell_len, header.split()), default=1)
+        content = max(map(cell_len, column))
+        least.append(max(word, content if is_number else min(content, _MIN_TEXT_WIDTH)))
+        natural.append(max(least[-1], content, min(cell_len(header), 10)))
+    widths = _fit(natural, least, console.width)
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for header, width, is_number in zip(headers, widths, numeric, strict=False):
+        grid.add_column(Text(header), width=width, justify="right" if is_number else "left")
+    for row in zip(*columns[: len(widths)], strict=True):
+        grid.add_row(*(Text(cell, no_wrap=True, overflow="ellipsis") for cell in row))
+    console.print()
+    console.print(_text(table.title or key, "bold"))
+    console.print(grid)
+    hidden = f"Too narrow for: {', '.join(names[len(widths) :])}." if names[len(widths) :] else ""
+    for note in filter(None, (cells.cut_note(shown, table), hidden, table.note)):
+        console.print(_text(note, "dim"))
