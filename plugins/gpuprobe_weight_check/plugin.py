@@ -1,0 +1,31 @@
+"""The weight-check plugin's hooks."""
+
+from __future__ import annotations
+
+import typer
+
+from gpuprobe import Demo, Diagnostic, hookimpl
+from gpuprobe_weight_check.cli import app
+
+
+@hookimpl
+def register_commands() -> dict[str, typer.Typer]:
+    return {"weights": app}
+
+
+@hookimpl
+def register_variables() -> list[str]:
+    return ["GPUPROBE_WEIGHTS_KERNEL"]
+
+
+@hookimpl
+def diagnose() -> list[Diagnostic]:
+    from gpuprobe_weight_check.doctor import kernel_paths
+
+    return kernel_paths()
+
+
+@hookimpl
+def demo_commands(demo: Demo) -> list[list[str]]:
+    manifest = demo.folder / "weights-manifest.json"
+    return [["weights", "checksum", str(demo.weights), "--manifest", str(manifest), "--force"]]

@@ -1,0 +1,55 @@
+"""Tensor names for people: in natural order, and by pattern, so that 80 layers read as one line."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+
+_NUMBER = re.compile(r"(?<![^._])(\d{1,18})(?![^.])", re.ASCII)
+_DIGITS = re.compile(r"\d+")
+_LISTED = 4
+
+
+def natural(name: str) -> str:
+    """A sort key under which layer 2 comes before layer 10."""
+    return _DIGITS.sub(lambda found: found[0].zfill(12), name)
+
+
+def pattern_of(name: str) -> str:
+    """The name with `*` for each layer or expert number."""
+    return _NUMBER.sub("*", name)
+
+
+def layer_of(name: str) -> tuple[str, int] | None:
+    """The name's pattern and its first number, if it has one."""
+    found = _NUMBER.search(name)
+    return (pattern_of(name), int(found[0])) if found else None
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Such as "0-3,7"."""
+    spans = []
+    for _, run in itertools.groupby(enumerate(sorted(set(numbers))), lambda p: p[1] - p[0]):
+        first, *rest = (number for _, number in run)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ",".join(spans)
+
+
+def spelt(names: Sequence[str]) -> str:
+    """Names of one pattern: a few in full, else like `layers.{0-79}.mlp.weight`."""
+    if len(names) <= 2:
+        return ", ".join(names)
+    columns = list(zip(*(_NUMBER.split(name) for name in names), strict=True))
+    varied = [column for column in columns if len(set(column)) > 1]
+    combinations = 1
+    for column in varied:
+        combinations *= len(set(column))
+    if combinations != len(names) and len(names) <= _LISTED:
+        return ", ".join(names)
+    text = "".join(f"{{{ranges(map(int, c))}}}" if c in varied else c[0] for c in columns)
+    return text if combinations == len(names) else f"{len(names)} of {text}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Checkpoints and manifests as people save them: a module for each format."""
