@@ -140,6 +140,11 @@ class Steps:
         step_hooks.skip_frames(self._torch, function, callees=True)
 
     @property
+    def source(self) -> str | None:
+        """The kind of step that `count` counts, once there is one."""
+        return _SOURCES.get(self.level)
+
+    @property
     def has_optimizer(self) -> bool:
         """Whether the job holds an optimizer, stepped or not."""
         return len(self._optimizers) > 0
@@ -168,19 +173,24 @@ class Steps:
         self.count = 0
         self._begun = False
         self._cycle = _Cycle()
+        self._deferred: Step | None = None
 
     def _set_listeners(self, listeners: tuple[_Subscription, ...]) -> None:
         self._listeners = listeners
         self.listening = bool(listeners)
         wanted = any(listener.modules for listener in listeners)
-        self.watching_modules = wanted and not self.function and self.level < OPTIMIZER
+        wanted = wanted and not self.function and self.level < OPTIMIZER
+        self.watching_modules = wanted or (self.listening and self._deferred is not None)
 
     def _begin_module(self, module: Any) -> int:
         """An outermost module is called. Returns its level if its return may end a step, or 0."""
         torch = self._torch
         # Tracing, and the recomputation of checkpointed layers, are no steps.
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
+        if torch.compiler.is_compiling() or self._in_backward():
             return 0
+        if self._deferred is not None:
+            with self._lock:
+                self._defer(None)
         level = MODULE if next(module.parameters(), None) is not None else PLAIN_MODULE
         if level == MODULE and torch.is_grad_enabled() and self.has_optimizer:
             self._begin(OPTIMIZER, "", False)
@@ -213,5 +223,21 @@ class Steps:
             self.count += ended
             self._begun = level == OPTIMIZER
             step = Step(self.count - 1, _SOURCES[level], level, name)
-            for listener in self._listeners:
-                listener.on_end(step)
+            if level == OPTIMIZER and self._in_backward():
+                # Optimizers that step from gradient hooks: the next forward pass is the boundary.
+                self._defer(step)
+            else:
+                self._announce(step)
+
+    def _defer(self, step: Step | None) -> None:
+        earlier, self._deferred = self._deferred, step
+        self._set_listeners(self._listeners)
+        if earlier is not None:
+            self._announce(earlier)
+
+    def _announce(self, step: Step) -> None:
+        for listener in self._listeners:
+            listener.on_end(step)
+
+    def _in_backward(self) -> bool:
+        return bool(self._torch._C._current_graph_task_id() != -1)

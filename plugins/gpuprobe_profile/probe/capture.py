@@ -1,0 +1,217 @@
+"""One use of torch's profiler: start, mark steps, stop, export. It builds no table."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import os
+import sys
+import threading
+import time
+from typing import Any, NamedTuple
+
+from . import devices, quiet, threads, trace_file
+
+TRACE_VERSION = 1
+
+
+class Detail(NamedTuple):
+    """What to record besides operators and their times."""
+
+    shapes: bool = False
+    stack: bool = False
+    memory: bool = False
+    flops: bool = False
+
+
+class _Own(threading.local):
+    active = False
+
+
+#: Set while this thread starts or stops a `Capture`, to tell it from the job's own profiler.
+own_call = _Own()
+
+
+class Capture:
+    """A running or finished profile.
+
+    With `all_threads` it sees every thread and any thread may stop it, but torch then records no
+    allocations. Without, it sees the thread that starts it (and the autograd and gloo threads that
+    work for that one), and only that thread may stop it.
+
+    This drives `torch.autograd.profiler.profile`, the engine of `torch.profiler.profile`. The
+    latter imports the compiler when it starts, which would stall the job for seconds.
+    """
+
+    may_have_left_spans = False
+
+    def __init__(
+        self,
+        torch: Any,
+        detail: Detail,
+        device: str | None,
+        *,
+        all_threads: bool = False,
+        cpu: bool = True,
+    ) -> None:
+        self._torch = torch
+        self.detail = detail
+        self.device = device
+        self.all_threads = all_threads
+        self.owner = threading.get_ident()
+        self.started_ns = self.stopped_ns = 0
+        self._marker: Any = None
+        self._unfinished: str | None = None
+        self._distributed: dict[str, Any] | None = None
+        config = torch._C._profiler._ExperimentalConfig(profile_all_threads=all_threads)
+        self.profile = torch.autograd.profiler.profile(
+            use_kineto=True,
+            use_cpu=cpu,
+            use_device=device,
+            record_shapes=detail.shapes or detail.flops,
+            with_flops=detail.flops,
+            with_stack=detail.stack,
+            profile_memory=detail.memory,
+            experimental_config=config,
+        )
+
+    def start(self) -> None:
+        self._distributed = devices.distributed_info(self._torch)
+        _keep_cupti_for_graphs(self._torch)
+        end_stale_spans(self._torch)
+        own_call.active = True
+        try:
+            with quiet.kineto_log_off(), contextlib.ExitStack() as stack:
+                if not threads.on_main_thread():
+                    stack.enter_context(quiet.chatter_dropped())
+                self.profile._prepare_trace()
+            self.profile._start_trace()
+            self.started_ns = time.time_ns()
+        finally:
+            own_call.active = False
+
+    @property
+    def sees_this_thread(self) -> bool:
+        return self.all_threads or threading.get_ident() == self.owner
+
+    @property
+    def in_step(self) -> bool:
+        return self._marker is not None
+
+    def begin_step(self, number: int) -> None:
+        if self._marker is None and self.sees_this_thread:
+            self._marker = self._torch.autograd.profiler.record_function(f"ProfilerStep#{number}")
+            self._marker.__enter__()
+
+    def end_step(self) -> bool:
+        """Returns whether a marked step ended."""
+        if self._marker is None or not self.sees_this_thread:
+            return False
+        marker, self._marker = self._marker, None
+        marker.__exit__(None, None, None)
+        self._distributed = self._distributed or devices.distributed_info(self._torch)
+        return True
+
+    def stop(self, about: dict[str, Any], *, synchronize: bool = True) -> None:
+        """Stop recording. `about` goes into the trace's header."""
+        self._unfinished = self._marker.name if self._marker is not None else None
+        own_call.active = True
+        try:
+            # A device that has failed raises here. What was recorded until then is still wanted.
+            with contextlib.suppress(RuntimeError, AttributeError):
+                if synchronize and self.device:
+                    getattr(self._torch, self.device).synchronize()
+            self.stopped_ns = time.time_ns()
+            if self.all_threads:
+                # torch frees its buffers while other threads may still be writing to them, which
+                # crashes the job. So first stop new events, and let those under way finish.
+                self._mute()
+                threads.let_threads_settle()
+            self._add_header(about)
+        finally:
+            self.profile.use_device = None  # or it would synchronise, asked or not
+            try:
+                self.profile.__exit__(None, None, None)
+            finally:
+                own_call.active = False
+                self._marker = None
+                Capture.may_have_left_spans = True
+
+    def mute_in_child(self) -> None:
+        """After a fork: record no more. A data-loader worker would otherwise grow for ever."""
+        if self.sees_this_thread:
+            self._mute()
+        if self.detail.stack:
+            sys.setprofile(None)
+
+    def has_work(self) -> bool:
+        """Whether any operator or kernel was recorded."""
+        kinds = self._torch._C._profiler._EventType
+        pending = self.profile.kineto_results.experimental_event_tree()
+        while pending:
+            event = pending.pop()
+            is_work = event.tag == kinds.TorchOp or (self.device and event.tag == kinds.Kineto)
+            if is_work and not event.name.startswith("ProfilerStep#"):
+                return True
+            pending.extend(event.children)
+        return False
+
+    def export(self, path: str) -> None:
+        """Write the trace as plain JSON. torch allows this once."""
+        self.profile.export_chrome_trace(path)
+        trace_file.check_whole(path)
+        if self._unfinished:
+            trace_file.erase_events(path, self._unfinished)
+
+    def release(self) -> None:
+        """Free the recorded events."""
+        self.profile.kineto_results = None
+
+    def _mute(self) -> None:
+        cpu = self._torch.profiler.ProfilerActivity.CPU
+        with quiet.chatter_dropped():
+            self.profile.toggle_collection_dynamic(False, [cpu])
+
+    def _add_header(self, about: dict[str, Any]) -> None:
+        detail = self.detail
+        flags = {
+            "record_shapes": detail.shapes or detail.flops,
+            "with_stack": detail.stack,
+            "with_flops": detail.flops,
+            "profile_memory": detail.memory,
+        }
+        header: dict[str, Any] = {name: 1 for name, on in flags.items() if on}
+        header["gpuprobe"] = {"version": TRACE_VERSION, **about}
+        if info := devices.distributed_info(self._torch) or self._distributed:
+            header["distributedInfo"] = info
+        for key, value in header.items():
+            self._torch.autograd._add_metadata_json(key, json.dumps(value, default=int))
+
+
+def end_stale_spans(torch: Any) -> None:
+    """Before a profiler starts, end the `record_function` spans that the last capture left open.
+
+    They point into its buffers. If one ended under the next profiler, torch would write to that
+    freed memory. Ending a span while no profiler runs does nothing, and nor does ending it again.
+    """
+    if not Capture.may_have_left_spans:
+        return
+    Capture.may_have_left_spans = False
+    span_type = torch.autograd.profiler.record_function
+    # The job may be tracing a graph right now, which must not pick up these calls.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        for span in gc.get_referrers(span_type):
+            if type(span) is not span_type or getattr(span, "record", None) is None:
+                continue
+            if span.run_callbacks_on_exit:
+                torch.ops.profiler._record_function_exit._RecordFunction(span.record)
+
+
+def _keep_cupti_for_graphs(torch: Any) -> None:
+    """Before CUDA 12.6, tearing CUPTI down crashes a job that uses CUDA graphs."""
+    inductor = sys.modules.get("torch._inductor.config")
+    if torch.version.cuda and inductor is not None and inductor.triton.cudagraphs:
+        version = tuple(int(part) for part in torch.version.cuda.split(".")[:2])
+        if version < (12, 6):
+            os.environ.update(DISABLE_CUPTI_LAZY_REINIT="1", TEARDOWN_CUPTI="0")

@@ -1,0 +1,232 @@
+"""Opens and closes windows in a job's process, and saves their files. `Session` decides when."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from typing import TYPE_CHECKING, Any, Callable
+
+from . import devices, threads, trace_file
+from .allocator import AllocatorHistory
+from .capture import Capture, Detail
+
+if TYPE_CHECKING:
+    from gpuprobe import Runtime
+
+# Why a window was chosen. A fallback stands in until, and unless, the real window comes.
+STEPS, TIME, FALLBACK = "steps", "time", "fallback"
+
+
+class Window:
+    """A capture, and what the report must know of it."""
+
+    def __init__(self, capture: Capture, kind: str, number: int) -> None:
+        self.capture = capture
+        self.kind = kind
+        self.number = number  # of the trigger; 0 where there was none
+        self.level = 0
+        self.step_source = self.step_name = ""
+        self.first_step: int | None = None
+        self.steps = 0
+        self.ended_by = ""
+        self._next_marker = 0
+
+    def begin_step(self, number: int) -> None:
+        if not self.capture.in_step:
+            # The job's count starts again when a better kind of step appears. Markers must not.
+            number = max(number, self._next_marker)
+            self._next_marker = number + 1
+            self.first_step = number if self.steps == 0 else self.first_step
+            self.capture.begin_step(number)
+
+    def facts(self) -> dict[str, Any]:
+        stepped = self.steps > 0
+        return {
+            "window": self.number,
+            "chosen_by": self.kind,
+            "ended_by": self.ended_by,
+            "steps": self.steps,
+            "first_step": self.first_step if stepped else None,
+            "step_source": self.step_source if stepped else None,
+            "step_name": self.step_name if stepped else None,
+            "device": self.capture.device or "cpu",
+            "all_threads": self.capture.all_threads,
+        }
+
+
+class Recorder:
+    """Holds at most one open window."""
+
+    def __init__(self, runtime: Runtime, torch: Any, settings: dict[str, Any]) -> None:
+        self._runtime = runtime
+        self._torch = torch
+        self._detail = Detail(*(settings[name] for name in Detail._fields))
+        self._gzip = settings["gzip"]
+        self._inherited: Capture | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self.window: Window | None = None
+        self.saved: Window | None = None
+        self._history: AllocatorHistory | None = None
+        self._has_snapshot = False
+        self._disturbed: list[tuple[str, int, int]] = []
+        self._packer: threading.Thread | None = None
+
+    def after_fork(self) -> None:
+        if self.window is not None:
+            self._inherited = self.window.capture
+            self._inherited.mute_in_child()
+        self._reset()
+        # Muting does not reach allocation events. A device's profiler is unsafe to touch here.
+        if self._inherited and self._detail.memory and not self._inherited.device:
+            self.drop_inherited()
+
+    def drop_inherited(self) -> None:
+        """Stop the profiler that a fork copied, to make room for another."""
+        inherited, self._inherited = self._inherited, None
+        if inherited is not None and inherited.sees_this_thread:
+            inherited.stop({}, synchronize=False)
+
+    def _in_backward(self) -> bool:
+        # The autograd engine restores the thread's state after each node, the profiler included.
+        return bool(self._torch._C._current_graph_task_id() != -1)
+
+    def open(self, kind: str, number: int, device: str | None, *, all_threads: bool) -> Window:
+        began_ns = time.time_ns()
+        self.drop_inherited()
+        if not threads.on_main_thread() or self._in_backward():
+            all_threads = True
+        elif self._detail.memory:
+            all_threads = False
+        self.record_allocations(device)
+        try:
+            capture = Capture(self._torch, self._detail, device, all_threads=all_threads)
+            capture.start()
+        except (RuntimeError, AssertionError) as error:
+            if device is None:
+                raise
+            self._runtime.warn(f"cannot profile {device} ({error}), so only the CPU is profiled")
+            capture = Capture(self._torch, self._detail, None, all_threads=all_threads)
+            capture.start()
+        self._disturbed.append(("profiler start", began_ns, capture.started_ns))
+        self.window = Window(capture, kind, number)
+        return self.window
+
+    def can_close(self) -> bool:
+        """Whether this thread may stop the open window, here and now."""
+        if self.window is None or self.window.capture.all_threads:
+            return True
+        return self.window.capture.sees_this_thread and not self._in_backward()
+
+    def close(self, ended_by: str, *, synchronize: bool) -> Window | None:
+        window, self.window = self.window, None
+        if window is not None:
+            window.ended_by = ended_by
+            capture = window.capture
+            capture.stop(window.facts(), synchronize=synchronize)
+            self._disturbed.append(("profiled window", capture.started_ns, capture.stopped_ns))
+            self._disturbed.append(("profiler stop", capture.stopped_ns, time.time_ns()))
+        return window
+
+    def save(self, window: Window, then: Callable[[str], None], *, inline: bool = False) -> None:
+        """Export a closed window. `then` gets "" once the trace is in place, or what failed."""
+        began_ns = time.time_ns()
+        self.wait()
+        suffix = f"_window{window.number}" if window.number else ""
+        name = f"trace_{{label}}{suffix}.json"
+        capture = window.capture
+        self.saved = window
+        try:
+            self._dump_snapshot(suffix)
+            with contextlib.ExitStack() as stack:
+                if self._gzip:
+                    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuprobe-"))
+                    path = os.path.join(folder, "trace.json")
+                else:
+                    path = os.fspath(stack.enter_context(self._runtime.output("trace", name)))
+                capture.export(path)
+                unfinished = stack.pop_all()
+        except Exception as error:
+            then(str(error))
+            raise
+        finally:
+            capture.release()
+            self._disturbed.append(("trace export", began_ns, time.time_ns()))
+            self.flush_disturbed()
+
+        def publish() -> None:
+            try:
+                with unfinished:
+                    if self._gzip:
+                        with self._runtime.output("trace", name + ".gz") as packed:
+                            trace_file.compress(path, os.fspath(packed))
+                duration_us = (capture.stopped_ns - capture.started_ns) / 1000
+                self._runtime.note("window", duration_us=duration_us, **window.facts())
+            except Exception as error:
+                then(str(error))
+                raise
+            then("")
+
+        if inline or not self._gzip:
+            publish()
+        else:
+            # zlib releases the GIL, so the job goes on meanwhile.
+            self._packer = threading.Thread(target=self._runtime.guard(publish), name="gpuprobe")
+            self._packer.start()
+
+    def wait(self) -> None:
+        """Until the last trace is in place."""
+        if self._packer is not None:
+            self._packer.join()
+            self._packer = None
+
+    def flush_disturbed(self) -> None:
+        # Kept back until now, as writing one claims a rank, which the job may not have had yet.
+        while self._disturbed:
+            self._runtime.disturbed(*self._disturbed.pop(0))
+
+    def record_allocations(self, device: str | None) -> None:
+        if not self._detail.memory:
+            return
+        if device is None and not devices.dormant_device(self._torch):
+            device = devices.device_available(self._torch)
+        if self._history is None or self._history.device != (device or "cpu"):
+            self.stop_allocations()
+            self._history = AllocatorHistory(self._torch, device)
+        self._history.start()
+
+    def stop_allocations(self) -> None:
+        if self._history is not None:
+            self._history.stop()
+
+    def save_last_snapshot(self, *, out_of_memory: bool) -> None:
+        """As the job ends: save a history that no window has, or the state that had no room."""
+        if not self._detail.memory:
+            return
+        try:
+            if self._history is not None and self._history.recording:
+                self._dump_snapshot("")
+            elif out_of_memory:
+                self._history = AllocatorHistory(self._torch, devices.device_in_use(self._torch))
+                self._dump_snapshot("_oom" if self._has_snapshot else "")
+        finally:
+            self.stop_allocations()
+
+    def _dump_snapshot(self, suffix: str) -> None:
+        if self._history is None:
+            return
+        if not self._history.supported:
+            self._runtime.note("no_allocator_history", device=self._history.device)
+            return
+        # A snapshot that fails must not cost the trace.
+        self._runtime.guard(self._write_snapshot)(self._history, suffix)
+
+    def _write_snapshot(self, history: AllocatorHistory, suffix: str) -> None:
+        name = f"memory_snapshot_{{label}}{suffix}.pickle"
+        with self._runtime.output("memory_snapshot", name) as path:
+            history.dump(os.fspath(path))
+        self._has_snapshot = True

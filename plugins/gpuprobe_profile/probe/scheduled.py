@@ -1,0 +1,268 @@
+"""Profiling one window of a job, with a fallback for jobs that never reach it.
+
+Nothing says in advance whether a job will make enough steps, or any. So its first operators are
+captured, then its first steps, and each capture replaces the one before if the job gets that far.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import Any
+
+from . import devices, threads, watches
+from .recorder import FALLBACK, STEPS, Window
+from .session import Plan, Session
+
+FIRST_OPERATORS_S = 3.0
+FIRST_STEPS_S = 10.0
+# Python frames come by the million while a model loads or compiles.
+FIRST_STEPS_WITH_STACK_S = 3.0
+# Saving claims a rank. A process that has none may be about to get one, or to start the workers.
+_WAIT_FOR_RANK_S = 5.0
+# How long --exit-after waits for a first step: in a job without a model, and in one with.
+PATIENCE_S, PATIENCE_WITH_MODEL_S = 10.0, 600.0
+_PLAIN_MODULE_LEVEL = 1
+
+
+class Scheduled(Session):
+    """The session of a plain `profile run`."""
+
+    def reset(self) -> None:
+        super().reset()
+        settings = self.settings
+        self._wanted = Plan(settings["skip"], settings["steps"], settings["duration_s"])
+        self._level = 0
+        self._forked = False
+        self._inherited_rank = "RANK" in os.environ
+        self._held: Window | None = None
+        self._quiet_since = time.monotonic()
+        self._awake = self._began_on_main = False
+        self._has_model = self._has_workers = self._asked_to_exit = False
+
+    def install(self) -> None:
+        super().install()
+        if self.settings["exit_after"]:
+            modules = self.torch.nn.modules.module
+            modules.register_module_parameter_registration_hook(self._see_parameter)
+        self._await_work()
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._forked = True
+        if not self.runtime.is_helper():
+            self._await_work()
+
+    def _await_work(self) -> None:
+        self.runtime.steps.shield(watches.on_first_tensor(self.torch, self.entry(self._on_tensor)))
+        if self.settings["delay_s"] is None:
+            self.plan = self._wanted
+        self.listen()
+
+    def _see_parameter(self, *_: object) -> None:
+        self._has_model = True
+
+    def works_on_main(self) -> bool:
+        return self._began_on_main
+
+    # ---- The start of the job's work
+
+    def _on_tensor(self) -> None:
+        if self.worked:
+            return
+        self.worked = True
+        self._began_on_main = threads.on_main_thread()
+        dormant = devices.dormant_device(self.torch)
+        if dormant and (self.settings["delay_s"] is None or self.settings["memory"]):
+            on_init = self.entry(self._on_device)
+            getattr(self.torch, dormant)._lazy_call(lambda: on_init(dormant))
+        if self.settings["delay_s"] is not None:
+            self._start_clock()
+        if not dormant:
+            self._on_device(None)
+
+    def _on_device(self, device: str | None) -> None:
+        """The job has touched its accelerator, or has none, so a profiler can do it no harm."""
+        self._awake = True
+        if self.selected and not (self.recorder.saved or self._is_bystander()):
+            self.recorder.record_allocations(device)
+        if self.settings["fallback"] and self._level == 0 and not self._is_bystander():
+            window = self.open(FALLBACK, FIRST_OPERATORS_S, device)
+            if window is not None:
+                window.begin_step(0)
+
+    def _start_clock(self) -> None:
+        self.stop_listening()
+        if self.settings["delay_s"]:
+            self.after(self.settings["delay_s"], lambda: self.start(self._wanted))
+        else:
+            self.start(self._wanted)
+
+    # ---- Steps
+
+    def on_step_begin(self, step: Any) -> None:
+        self._quiet_since = time.monotonic()
+        if self.settings["delay_s"] is not None:
+            self._on_tensor()  # a forked worker may compute on inherited tensors alone
+        elif step.level > self._level:
+            self._level_up(step)
+        super().on_step_begin(step)
+
+    def _level_up(self, step: Any) -> None:
+        self._level = step.level
+        self.plan = self._wanted
+        window = self.recorder.window
+        limit_s = FIRST_STEPS_WITH_STACK_S if self.settings["stack"] else FIRST_STEPS_S
+        if window is not None and step.midway and window.level == 0:
+            # No module was called, so only this capture has the start of the first step.
+            window.level = step.level
+            window.kind = STEPS if self.plan.skip == 0 else FALLBACK
+            self.limit(window, self.plan.duration_s if window.kind == STEPS else limit_s)
+        elif self.close("better_steps") and self.settings["fallback"] and self.plan.skip:
+            window = self.open(FALLBACK, limit_s)
+            if window is not None:
+                window.level = step.level
+                window.begin_step(0)
+
+    def on_step_end(self, step: Any) -> None:
+        self._quiet_since = time.monotonic()
+        if not self.selected:
+            self._stand_aside()
+        super().on_step_end(step)
+
+    def steps_wanted(self, window: Window) -> float:
+        wanted = super().steps_wanted(window)
+        return min(wanted, self._wanted.skip or wanted) if window.kind == FALLBACK else wanted
+
+    # ---- Closed windows
+
+    def on_open(self, window: Window) -> None:
+        self._held = None
+
+    def on_closed(self, window: Window) -> None:
+        self._quiet_since = time.monotonic()
+        complete = window.kind != FALLBACK and window.ended_by in ("steps", "time")
+        if complete:
+            self.plan = None
+        final = complete and not self._may_find_better_steps(window)
+        try:
+            if not self._worth_saving(window):
+                self._saved(final)
+            elif window.level == 0 and window.kind == FALLBACK and self.rank is None:
+                self._held = window
+            else:
+                self.recorder.save(window, lambda _: self._saved(final), inline=self.ending)
+                self.note_own_profiler()
+        finally:
+            if complete:
+                self._rest(window)
+
+    def _worth_saving(self, window: Window) -> bool:
+        if not self.selected or (window.ended_by == "better_steps" and window.steps == 0):
+            return False
+        if window.steps:
+            return True
+        earlier = self.recorder.saved
+        if earlier and earlier.level >= window.level and window.ended_by != "time":
+            return False
+        return window.capture.has_work()
+
+    def _may_find_better_steps(self, window: Window) -> bool:
+        """An evaluation may come before the training, and a transform before the model."""
+        if self.settings["delay_s"] is not None or window.step_source != "module":
+            return False
+        return window.level == _PLAIN_MODULE_LEVEL or bool(self.runtime.steps.has_optimizer)
+
+    def _rest(self, window: Window) -> None:
+        """The window is done. Keep only the hooks that could lead to a better one."""
+        if window.step_source == "module" and self.settings["delay_s"] is None:
+            self.listen(modules=window.level == _PLAIN_MODULE_LEVEL)
+        else:
+            self.stop_listening()
+        self.recorder.stop_allocations()
+
+    def _saved(self, final: bool) -> None:
+        if final and self.settings["exit_after"] and not (self.ending or self._asked_to_exit):
+            self._asked_to_exit = True
+            self.runtime.request_exit()
+
+    def _stand_aside(self) -> None:
+        """This rank is not among --ranks. It must neither count as missing nor hold up the exit."""
+        self.plan = None
+        self.stop_listening()
+        self.close("exit")
+        self.recorder.stop_allocations()
+        self.runtime.enlist()
+        self._saved(True)
+
+    # ---- Events of the runtime
+
+    def on_tick(self) -> None:
+        super().on_tick()
+        if not self.worked or self.ending or self._asked_to_exit:
+            return
+        if self._is_bystander():
+            return
+        if self.rank is not None:
+            self.runtime.enlist()
+            if not self.selected:
+                self._stand_aside()
+                return
+        if self._level == 0:
+            self._has_workers = self._has_workers or _has_child_workers()
+        quiet_s = time.monotonic() - self._quiet_since
+        if self._held and not self._is_launcher() and quiet_s > _WAIT_FOR_RANK_S:
+            self._save_held()
+        steps_are_sure = self._level > 0 and self.runtime.steps.source != "module"
+        patience_s = PATIENCE_WITH_MODEL_S if self._has_model else PATIENCE_S
+        if self.recorder.saved and not (self.recorder.window or steps_are_sure):
+            self._saved(quiet_s > patience_s)
+
+    def _is_launcher(self) -> bool:
+        """A script that makes a tensor or two, and then starts the real workers itself."""
+        return self._has_workers and self._level == 0 and self.rank is None
+
+    def _is_bystander(self) -> bool:
+        """A child that only prepares data or writes checkpoints, as far as anything shows."""
+        if self._level or self.recorder.saved or devices.in_process_group(self.torch):
+            return False
+        process = sys.modules.get("multiprocessing.process")
+        if process is None or process.parent_process() is None:
+            return self._forked
+        return bool(process.current_process().daemon or self._inherited_rank)
+
+    def _save_held(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            self.recorder.save(held, lambda _: None, inline=self.ending)
+
+    def on_exit(self) -> None:
+        super().on_exit()
+        if not self.worked or self._is_bystander():
+            return
+        if self._is_launcher() and _any_trace_in(self.runtime.folder):
+            self.recorder.stop_allocations()
+            return
+        self._save_held()
+        self.recorder.save_last_snapshot(out_of_memory=False)
+        self.recorder.flush_disturbed()
+        self.note_own_profiler()
+        steps = self.runtime.steps
+        self.runtime.note(
+            "end",
+            steps_seen=steps.count,
+            step_source=steps.source,
+            step_on_problem=steps.function.problem if steps.function else None,
+            dormant_device=None if self._awake else devices.dormant_device(self.torch),
+        )
+
+
+def _has_child_workers() -> bool:
+    # active_children() would reap them. Data-loader workers are daemons.
+    children = getattr(sys.modules.get("multiprocessing.process"), "_children", ())
+    return any(not child.daemon for child in list(children))
+
+
+def _any_trace_in(folder: str) -> bool:
+    return any(name.startswith("trace_") for name in os.listdir(folder))

@@ -1,0 +1,63 @@
+"""What it takes to stop a profiler safely while other threads run."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from typing import Callable
+
+_SETTLE_AT_LEAST_S = 0.01
+_SETTLE_AT_MOST_S = 1.0
+_SETTLE_BLIND_S = 0.05
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class MainThreadCall:
+    """Runs a callback on the main thread, between two bytecodes, without using a signal."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        import ctypes
+
+        def run(_: object) -> int:
+            self._queued = False
+            callback()
+            return 0
+
+        self.entry = run
+        self._queued = False
+        self._pointer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(run)
+        self._add = ctypes.pythonapi["Py_AddPendingCall"]
+
+    def request(self) -> None:
+        if not self._queued:
+            self._queued = True
+            if self._add(self._pointer, None) != 0:
+                self._queued = False
+
+
+def let_threads_settle() -> None:
+    """Wait until every other thread has left the operator that it is in now, or is asleep."""
+    others = [t for t in threading.enumerate() if t is not threading.current_thread()]
+    before = _positions()
+    deadline = time.monotonic() + _SETTLE_AT_MOST_S
+    time.sleep(_SETTLE_AT_LEAST_S if sys.platform == "linux" else _SETTLE_BLIND_S)
+    while others and time.monotonic() < deadline:
+        now = _positions()
+        others = [t for t in others if now.get(t.ident) == before.get(t.ident) and _runs(t)]
+        time.sleep(0.002 if others else 0)
+
+
+def _positions() -> dict[int | None, tuple[int, int]]:
+    return {ident: (id(f.f_code), f.f_lasti) for ident, f in sys._current_frames().items()}
+
+
+def _runs(thread: threading.Thread) -> bool:
+    try:
+        with open(f"/proc/self/task/{thread.native_id}/stat", "rb") as stat:
+            return stat.read().rpartition(b") ")[2].startswith(b"R")
+    except (OSError, AttributeError):
+        return False

@@ -1,0 +1,237 @@
+"""What a run's windows covered, and why any is missing, from the notes that the probe left."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpuprobe import Finding, Process, Run, Table
+from gpuprobe.messages import number_ranges
+
+PROBE = "profile"
+_COLUMNS = (
+    *("rank", "label", "host", "window", "chosen_by", "ended_by", "step_source", "step_name"),
+    *("first_step", "steps", "duration_us", "device", "all_threads"),
+)
+_ENDINGS = {
+    "exit": "the job ended",
+    "error": "the job raised an exception",
+    "time": "its time limit was reached",
+    "timeout": "the trigger stopped waiting",
+    "own_profiler": "the job started its own profiler",
+    "better_steps": "another kind of step began",
+}
+
+
+@dataclass(frozen=True)
+class Covered:
+    """One saved window of one process."""
+
+    process: Process
+    facts: dict[str, Any]
+
+    def describe(self) -> str:
+        """As in "3 optimizer steps (5 to 7)"."""
+        count, first = self.facts["steps"], self.facts["first_step"]
+        seconds = f"{self.facts['duration_us'] / 1e6:.3g} s"
+        if not count:
+            by_time = self.facts["chosen_by"] == "time"
+            return seconds if by_time else f"{seconds} of operators"
+        plural = "s" * (count > 1)
+        what = f"{count} call{plural} of {self.facts['step_name']}"
+        if self.facts["step_source"] == "optimizer":
+            what = f"{count} optimizer step{plural}"
+        if self.facts["chosen_by"] == "time":
+            return f"{seconds} ({what})"
+        if self.facts["window"]:
+            return what
+        return f"{what} ({first} to {first + count - 1})" if plural else f"{what} (step {first})"
+
+
+def windows_of(run: Run, number: int | None = None) -> list[Covered]:
+    """The saved windows: all, or one trigger's. A later capture replaces a fallback."""
+    found = []
+    for process in run.processes:
+        latest = {note["window"]: note for note in process.notes(PROBE, "window")}
+        found += [Covered(process, note) for n, note in latest.items() if number in (None, n)]
+    return found
+
+
+def windows_table(windows: Sequence[Covered]) -> Table:
+    rows = (
+        {"rank": w.process.rank, "label": w.process.label, "host": w.process.host, **w.facts}
+        for w in windows
+    )
+    types: dict[str, Any] = {"first_step": "int"}
+    return Table.from_rows(_COLUMNS, rows, title="Profiled windows", brief=[], types=types)
+
+
+def ranks_text(processes: Iterable[Process]) -> str:
+    ranks = {process.rank for process in processes}
+    return f"rank{'s' * (len(ranks) > 1)} {number_ranges(ranks)}"
+
+
+def _grouped(
+    run: Run, kind: str, key: Callable[[dict[str, Any]], Any] = lambda _: None
+) -> dict[Any, list[Process]]:
+    """Processes by what their last note of one kind says, so that 512 ranks give one finding."""
+    groups = defaultdict(list)
+    for process in run.processes:
+        if notes := process.notes(PROBE, kind):
+            groups[key(notes[-1])].append(process)
+    return groups
+
+
+def window_findings(run: Run, windows: Sequence[Covered], steps: int | None) -> Iterator[Finding]:
+    """Windows that are not what was asked for. `steps` is how many were."""
+    settings = run.settings(PROBE)
+    stand_ins: dict[bool, list[Covered]] = defaultdict(list)
+    short: dict[str, list[Covered]] = defaultdict(list)
+    for window in windows:
+        facts = window.facts
+        ran_its_time = facts["ended_by"] == "time" and (not steps or settings["duration_s"])
+        if facts["chosen_by"] == "fallback":
+            stand_ins[facts["steps"] > 0].append(window)
+        elif facts["ended_by"] != "steps" and not ran_its_time:
+            short[facts["ended_by"]].append(window)
+    for stepped, group in stand_ins.items():
+        yield _stand_in(run, group, stepped)
+    for ended_by, group in short.items():
+        yield Finding(
+            "profile.short_window",
+            "warning",
+            f"The window of {ranks_text(w.process for w in group)} was cut short, as "
+            f"{_ENDINGS.get(ended_by, ended_by)}. It covers {group[0].describe()}.",
+            "Choose an earlier or shorter window with --skip and --steps."
+            if ended_by == "exit"
+            else "",
+        )
+    if settings["memory"] and (blind := [w.process for w in windows if w.facts["all_threads"]]):
+        yield Finding(
+            "profile.no_memory_events",
+            "info",
+            f"The trace of {ranks_text(blind)} has no allocations: the work runs on other threads "
+            "than the main one, where torch does not record them.",
+            "A memory snapshot, where the device has them, covers every thread.",
+        )
+    if unseen := [w.process for w in windows if w.facts["device"] == "cpu" != w.process.device]:
+        yield Finding(
+            "profile.device_not_profiled",
+            "warning",
+            f"The window of {ranks_text(unseen)} began before the job used its {unseen[0].device}, "
+            "or that could not be profiled, so it covers the CPU alone.",
+            "Choose a later window with --skip or --delay.",
+        )
+
+
+def _stand_in(run: Run, group: Sequence[Covered], stepped: bool) -> Finding:
+    who, covered = ranks_text(w.process for w in group), group[0].describe()
+    yet = " yet" if run.live else ""
+    if stepped:
+        return Finding(
+            "profile.few_steps",
+            "warning",
+            f"The job has not{yet} made a whole step past the {run.settings(PROBE)['skip']} of "
+            f"warm-up, so the trace of {who} covers {covered}, with their one-off costs.",
+            "Run more steps, or choose the window with --skip and --steps.",
+        )
+    return Finding(
+        "profile.no_steps",
+        "info",
+        f"No step has been found{yet} in {who}, so the trace covers the first {covered}.",
+        "Name the function that makes a step with --step-on MODULE:FUNCTION, or choose a time "
+        "with --delay and --duration.",
+    )
+
+
+def job_findings(run: Run) -> Iterator[Finding]:
+    """What the probe saw the job do, in or out of a window."""
+    for processes in _grouped(run, "own_profiler").values():
+        yield Finding(
+            "profile.own_profiler",
+            "warning",
+            f"The script runs its own profiler in {ranks_text(processes)}. torch allows one at a "
+            "time, so nothing was captured while that one ran.",
+            "Switch the script's profiler off, or give its trace to `gpuprobe profile analyze`.",
+        )
+    for device, processes in _grouped(run, "no_allocator_history", lambda n: n["device"]).items():
+        yield Finding(
+            "profile.no_memory_snapshot",
+            "info",
+            f"There is no memory snapshot for {ranks_text(processes)}: the {device} allocator "
+            "keeps no history.",
+            "`gpuprobe profile memory` reads the allocations in the trace instead.",
+        )
+    for processes in _grouped(run, "out_of_memory").values():
+        said = processes[0].notes(PROBE, "out_of_memory")[-1]["message"]
+        recorded = run.settings(PROBE)["memory"]
+        yield Finding(
+            "profile.out_of_memory",
+            "error",
+            f"The job ran out of memory in {ranks_text(processes)}: {said}",
+            "See what was live with `gpuprobe profile memory` on this run."
+            if recorded
+            else "Run again with --memory to see what was live.",
+        )
+    target = run.settings(PROBE)["step_on"]
+    ends = _grouped(run, "end", lambda note: (note["step_on_problem"], note["steps_seen"] > 0))
+    if target and ends and not any(called for _, called in ends):
+        problem = next(iter(ends))[0] or "the job never called it"
+        yield Finding(
+            "profile.step_on_not_found",
+            "error",
+            f"--step-on {target} gave no step: {problem}.",
+            "MODULE is the name that the job imports, or the script's own name.",
+        )
+
+
+def why_no_trace(run: Run) -> Finding:
+    """The finding of a run that has no trace at all."""
+    settings = run.settings(PROBE)
+    if settings["on_demand"]:
+        hint = "While the job runs, call `gpuprobe profile trigger` on its run folder."
+        return Finding("profile.not_triggered", "info", "No window has been captured.", hint)
+    cause, hint = _cause(run, settings)
+    expected = run.live or (not run.alone and not _grouped(run, "end"))
+    severity: Any = "info" if expected else "error"
+    return Finding("profile.no_trace", severity, f"No trace was saved: {cause}.", hint)
+
+
+def _cause(run: Run, settings: dict[str, Any]) -> tuple[str, str]:
+    ends = [note for process in run.processes for note in process.notes(PROBE, "end")]
+    wanted = settings["ranks"] or [[0, float("inf")]]
+    if run.live:
+        return "the job has not reached the end of a window yet", ""
+    if run.processes and not any(a <= p.rank <= b for p in run.processes for a, b in wanted):
+        return f"--ranks names none of the job's {ranks_text(run.processes)}", "Correct --ranks."
+    if _grouped(run, "own_profiler"):
+        return "the script's own profiler ran whenever a window was due", ""
+    if any(process.recorded("failure") for process in run.processes):
+        return "the probe failed", ""
+    if not ends:
+        killed = any(not p.ended for p in run.processes) or any(p["exit_code"] for p in run.parents)
+        if killed:
+            return "the job stopped before a window had ended", "Choose an earlier window."
+        return (
+            "the job imported torch, but its main process made no tensor",
+            "If a pool of workers does the work, choose a window by time with --duration.",
+        )
+    if settings["delay_s"] is not None:
+        return (
+            f"the job ran no operator in the window that --delay {settings['delay_s']:g} chose",
+            "The delay counts from the job's first tensor. Choose a shorter one.",
+        )
+    if not settings["fallback"]:
+        seen = max(note["steps_seen"] for note in ends)
+        return (
+            f"the job made {seen} step{'s' * (seen != 1)}, and --skip is {settings['skip']}",
+            "Lower --skip, or leave it out.",
+        )
+    if dormant := next(filter(None, (note["dormant_device"] for note in ends)), None):
+        return (
+            f"the job made no step and never used {dormant}, which a profiler would have started",
+            "Choose a window by time with --duration.",
+        )
+    return "the job ran no operator", ""

@@ -1,0 +1,316 @@
+"""Small jobs, each run in a fork as its own rank, so that they share one import of torch.
+
+Usage: scenarios.py NAME... The Nth name is rank N.
+"""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import sys
+import threading
+import time
+
+import torch
+from torch import nn
+
+
+def net():
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+
+
+def backward(model):
+    model(torch.randn(4, 8)).square().mean().backward()
+
+
+def train(count=12, model=None):
+    model = model or net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(count):
+        backward(model)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def two_steps():
+    train(2)
+
+
+def five_steps():
+    train(5)
+
+
+def six_steps():
+    train(6)
+
+
+def accumulation():
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for index in range(48):
+        backward(model)
+        if index % 4 == 3:
+            optimizer.step()
+
+
+def two_optimizers():
+    model = net()
+    first, second = torch.optim.SGD(model[0].parameters()), torch.optim.Adam(model[2].parameters())
+    for _ in range(12):
+        backward(model)
+        first.step()
+        second.step()
+
+
+def nested_optimizers():
+    class Clipped(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    class Outer(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            self.inner = Clipped(parameters)
+            super().__init__(parameters, {})
+
+        def step(self):
+            return self.inner.step()
+
+    model = net()
+    torch.optim.SGD(model.parameters())  # From now on torch annotates the base class's step too.
+    optimizer = Outer(list(model.parameters()))
+    for _ in range(12):
+        backward(model)
+        optimizer.step()
+
+
+def skipped_by_scaler():
+    model = net()
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
+    for index in range(12):
+        loss = model(torch.randn(4, 8)).sum() * (float("inf") if index in (1, 6) else 1.0)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+def step_in_backward():
+    model = net()
+    for parameter in model.parameters():
+        optimizer = torch.optim.SGD([parameter])
+        parameter.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step())
+    for _ in range(12):
+        backward(model)
+
+
+def no_module():
+    weight = torch.randn(8, 8, requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+    for _ in range(12):
+        torch.mm(weight, weight).sum().backward()
+        optimizer.step()
+
+
+@torch.no_grad()
+def infer(count=12, model=None):
+    model = model or net()
+    for _ in range(count):
+        model(torch.randn(4, 8))
+
+
+@torch.no_grad()
+def pipeline():
+    transform, encoder, decoder = nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 4)
+    for _ in range(12):
+        rows = [transform(torch.randn(8)) for _ in range(10)]
+        decoder(encoder(torch.stack(rows)))
+
+
+def evaluate_then_train():
+    model = net()
+    infer(20, model)
+    train(12, model)
+
+
+def on_threads():
+    model = net()
+    for _ in range(12):
+        thread = threading.Thread(target=infer, args=(1, model))
+        thread.start()
+        thread.join()
+
+
+def annotated():
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(12):
+        with torch.profiler.record_function("iteration"):
+            backward(model)
+            optimizer.step()
+
+
+def no_steps():
+    matrix = torch.randn(8, 8)
+    for _ in range(7):
+        torch.mm(matrix, matrix)
+
+
+def long_without_steps():
+    matrix, end = torch.randn(8, 8), time.monotonic() + 6
+    while time.monotonic() < end:
+        torch.mm(matrix, matrix)
+        time.sleep(0.02)
+
+
+def slow_steps():
+    model = net()
+    for _ in range(100):
+        infer(1, model)
+        time.sleep(0.03)
+
+
+def with_loader():
+    class Noise(torch.utils.data.Dataset):
+        transform = nn.Linear(8, 8)
+
+        def __len__(self):
+            return 48
+
+        @torch.no_grad()
+        def __getitem__(self, _):
+            return self.transform(torch.randn(8))
+
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters())
+    for batch in torch.utils.data.DataLoader(Noise(), batch_size=4, num_workers=2):
+        model(batch).sum().backward()
+        optimizer.step()
+
+
+def make_tensor(size):
+    return torch.ones(size).sum().item()
+
+
+def with_pool():
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.map(make_tensor, range(8))
+        pool.close()
+        pool.join()
+    train()
+
+
+def own_profiler():
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def steps(count):
+        for _ in range(count):
+            backward(model)
+            optimizer.step()
+
+    steps(2)
+    with torch.autograd.profiler.profile(use_kineto=True) as profile:
+        steps(5)
+    steps(6)
+    return {event.key: event.count for event in profile.key_averages()}["aten::addmm"]
+
+
+def own_gpuprobe_profiler():
+    from gpuprobe_profile import Profiler
+
+    model = net()
+    infer(1, model)
+    with Profiler("inner", folder="inner") as profiler:
+        infer(2, model)
+    infer(12, model)
+    return profiler.get_results()["trace"]
+
+
+def compiled():
+    """What the compiler did, which must not depend on whether the job is profiled."""
+    from torch._dynamo.utils import counters
+
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(len(graph.graph.nodes))
+        return graph.forward
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(8, 8)
+
+        def __call__(self, x):  # As transformers' layers do, so that dynamo traces Module.__call__.
+            return super().__call__(x)
+
+        def forward(self, x):
+            return self.linear(x).relu()
+
+    class Broken(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = Block()
+
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return self.block(x)
+
+    whole = torch.compile(nn.Sequential(Block(), Block()), backend=backend, fullgraph=True)
+    broken, in_place = torch.compile(Broken(), backend=backend), Block()
+    in_place.compile(backend=backend)
+    model = nn.Sequential(whole, broken, in_place)
+    infer(10, model)
+    optimizer = torch.optim.SGD(model.parameters())
+    step = torch.compile(optimizer.step, backend=backend)
+    for _ in range(12):
+        backward(model)
+        step()
+    return {"graphs": graphs, "frames": dict(counters["frames"])}
+
+
+def random_numbers():
+    torch.manual_seed(1)
+    model = net()
+    train(12, model)
+    return [model[0].weight.sum().item(), torch.rand(1).item()]
+
+
+def work(matrix):
+    return torch.mm(matrix, matrix)
+
+
+def calls_work():
+    train(3)
+    for _ in range(6):
+        work(torch.ones(4, 4))
+
+
+class Engine:
+    async def step(self):
+        await asyncio.sleep(0)
+        return work(torch.ones(4, 4))
+
+
+def calls_engine():
+    for _ in range(6):
+        asyncio.run(Engine().step())
+
+
+def run_as_rank(rank, name):
+    os.environ["RANK"] = str(rank)
+    result = globals()[name]()
+    with open(f"{name}.json", "w") as file:
+        json.dump(result, file)
+
+
+if __name__ == "__main__":
+    import torch._dynamo  # Every optimizer imports it.
+
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=run_as_rank, args=job) for job in enumerate(sys.argv[1:])]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    sys.exit(any(process.exitcode for process in ranks))
