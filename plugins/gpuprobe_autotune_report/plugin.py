@@ -1,0 +1,38 @@
+"""The hooks of the autotune plugin."""
+
+from __future__ import annotations
+
+import importlib.util
+
+import typer
+
+from gpuprobe import Demo, Diagnostic, Probe, hookimpl
+from gpuprobe_autotune_report.cli import PROBE, app
+from gpuprobe_autotune_report.codes import CODES
+
+
+@hookimpl
+def register_commands() -> dict[str, typer.Typer]:
+    return {"autotune": app}
+
+
+@hookimpl
+def register_probes() -> list[Probe]:
+    return [PROBE]
+
+
+@hookimpl
+def register_finding_codes() -> list[str]:
+    return list(CODES)
+
+
+@hookimpl
+def diagnose() -> list[Diagnostic]:
+    from gpuprobe_autotune_report.doctor import diagnostics
+
+    return diagnostics()
+
+
+@hookimpl
+def demo_commands(demo: Demo) -> list[list[str]]:
+    return [["autotune", "selftest"]] if importlib.util.find_spec("triton") else []

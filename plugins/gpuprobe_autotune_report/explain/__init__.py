@@ -1,0 +1,1 @@
+"""What tuning results mean: one module for each question, with no I/O."""

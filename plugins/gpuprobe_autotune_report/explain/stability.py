@@ -1,0 +1,97 @@
+"""Choices that another run or another rank would not repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpuprobe import Finding
+from gpuprobe.messages import number_ranges
+from gpuprobe_autotune_report.explain.timings import (
+    TOLERANCE_PCT,
+    at_stake_us,
+    median_times,
+    waited_s,
+)
+from gpuprobe_autotune_report.model import Trial, Tuning, Worker, group_by
+from gpuprobe_autotune_report.wording import count, some
+
+_PIN = "`gpuprobe autotune pin RUN --to pins.json`"
+
+
+def within_noise(faster: Trial, slower: Trial) -> bool:
+    """Whether two trials' p20-p80 ranges overlap, or their medians are within the tolerance."""
+    if faster.time_ms is None or slower.time_ms is None:
+        return False
+    if faster.p80_ms is not None and slower.p20_ms is not None and slower.p20_ms <= faster.p80_ms:
+        return True
+    return slower.time_ms <= faster.time_ms * (1 + TOLERANCE_PCT / 100)
+
+
+def near_tie_finding(name: str, tunings: Sequence[Tuning]) -> Finding | None:
+    """At stake is the time spent on trials whose outcome is chance."""
+    pairs = ((tuning, tuning.runner_up()) for tuning in tunings)
+    ties = [(tuning, *top) for tuning, top in pairs if top and within_noise(top[0], top[1])]
+    if not ties:
+        return None
+    tuning, best, second, margin_pct = min(ties, key=lambda tie: tie[3])
+    keys, total = len({tie[0].key.id for tie in ties}), len({t.key.id for t in tunings})
+    return Finding(
+        "autotune.near_tie",
+        "info",
+        f"The winner of {name} is within noise of the runner-up for {keys} of "
+        f"{count(total, 'key')}. For {tuning.key.text or 'its key'}, {best.config.text} took "
+        f"{best.time_ms:.4g} ms and {second.config.text} {margin_pct:.1f}% more.",
+        f"The next run may choose the other, and round differently. Drop one, or fix the choice "
+        f"with {_PIN}.",
+        at_stake_us(waited_s((tie[0].worker, tie[2].cost_s) for tie in ties)),
+    )
+
+
+def disagreement_finding(name: str, tunings: Sequence[Tuning]) -> Finding | None:
+    """At stake is the time that each rank spent to come to its own answer."""
+    chosen = [t for t in tunings if t.config and t.key.values and t.worker.scope == t.path]
+    split = [same for same in group_by(chosen, lambda t: t.key.id).values() if _differ(same)]
+    if not split:
+        return None
+    worst = max(split, key=_spread_pct)
+    sides = group_by(worst, lambda tuning: tuning.config.text if tuning.config else "")
+    workers = {tuning.worker for tuning in tunings}
+    said = [f"{_who(side, workers)} chose {config}" for config, side in sides.items()]
+    spread = _spread_pct(worst)
+    return Finding(
+        "autotune.ranks_differ",
+        "warning",
+        f"Ranks chose differently for {count(len(split), 'key')} of {name}. "
+        f"For {worst[0].key.text}: {some(said, '; ')}"
+        + (f". Their median times are {spread:.1f}% apart." if spread else "."),
+        f"Ranks then round differently and wait for the slowest. {_PIN} gives all the same choice.",
+        at_stake_us(waited_s((t.worker, t.tuning_s) for same in split for t in same)),
+    )
+
+
+def _differ(same: list[Tuning]) -> bool:
+    several = len({t.worker for t in same}) > 1 or not same[0].worker.label
+    return several and len({tuning.config.id for tuning in same if tuning.config}) > 1
+
+
+def _spread_pct(same: list[Tuning]) -> float:
+    times = median_times(same)
+    won = [times[t.config.id] for t in same if t.config and times.get(t.config.id)]
+    return (max(won) / min(won) - 1) * 100 if won else 0.0
+
+
+def _who(side: list[Tuning], everyone: set[Worker]) -> str:
+    """Ranks as ranges; by label where a rank number repeats; with hosts where there are several."""
+    workers = list(dict.fromkeys(tuning.worker for tuning in side))
+    ranks = [worker.rank for worker in workers if worker.rank is not None]
+    repeats = len({worker.rank for worker in everyone}) < len(everyone)
+    if not workers[0].label:
+        return count(len(side), "unnamed rank")
+    if repeats or len(ranks) < len(workers):
+        who = some([worker.label for worker in workers])
+    else:
+        who = f"rank{'s' if len(ranks) > 1 else ''} {number_ranges(ranks)}"
+    if repeats or len({worker.host for worker in everyone}) > 1:
+        hosts = sorted({worker.host for worker in workers if worker.host})
+        return f"{who} on {some(hosts)}" if hosts else who
+    return who

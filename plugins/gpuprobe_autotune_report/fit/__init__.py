@@ -1,0 +1,1 @@
+"""`autotune fit`: compiling recorded launches for other cards, with no card."""

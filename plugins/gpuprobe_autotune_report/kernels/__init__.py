@@ -1,0 +1,1 @@
+"""Autotuned Triton kernels, for `autotune selftest` and as something to try the commands on."""

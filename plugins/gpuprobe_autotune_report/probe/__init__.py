@@ -1,0 +1,27 @@
+"""Runs inside the job: watches Triton's autotuners, and makes them follow pins.
+
+Only the standard library and the job's own Triton are used here.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpuprobe import Runtime
+
+
+def arm(runtime: Runtime, settings: dict[str, Any]) -> None:
+    """Wait for Triton. A job that never imports it loads nothing more of this package."""
+
+    def start(_triton: object) -> None:
+        from .hooks import install
+        from .recorder import Recorder
+        from .session import Session
+
+        session = install(Session(Recorder(runtime), runtime.guard, runtime.warn))
+        session.follow(settings.get("pins"), settings.get("unseen", "tune"))
+        runtime.on_fork(session.after_fork)
+        runtime.on_exit(session.finish)
+
+    runtime.when_imported("triton", start)

@@ -1,0 +1,71 @@
+"""What is known about one autotuner and the machine that it runs on."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from .keys import layers
+from .source import Sources, decorator_of
+
+INTERPRETER = "interpreter"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """All that a tuned choice depends on besides its key. A pin holds only while this does."""
+
+    kernel: str
+    module: str
+    source_sha256: str
+    card: str
+    triton: str
+    reset_to_zero: tuple[str, ...]
+    tuning_hooks: bool
+
+
+def jitted_in(tuner: Any) -> Any:
+    """The `triton.jit` function under a tuner and its wrappers."""
+    return next(layer for layer in layers(tuner) if decorator_of(layer))
+
+
+def is_interpreted(tuner: Any) -> bool:
+    """Whether the kernel was defined under TRITON_INTERPRET."""
+    return type(jitted_in(tuner)).__name__ == "InterpretedFunction"
+
+
+def describe(tuner: Any, sources: Sources) -> Kernel:
+    """Identify a tuner that is being launched."""
+    jitted = jitted_in(tuner)
+    return Kernel(
+        kernel=jitted.fn.__name__,
+        module=jitted.fn.__module__ or "",
+        source_sha256=sources.digest(jitted),
+        card=INTERPRETER if is_interpreted(tuner) else _card(),
+        triton=sys.modules["triton"].__version__,
+        reset_to_zero=tuple(tuner.reset_to_zero),
+        tuning_hooks=bool(tuner.user_defined_pre_hook or tuner.user_defined_post_hook),
+    )
+
+
+def _card() -> str:
+    from triton.runtime import driver
+
+    target = driver.active.get_current_target()
+    arch = f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+    kind = {"cuda": "cuda", "hip": "cuda"}.get(target.backend, target.backend)
+    cards = getattr(sys.modules.get("torch"), kind, None)
+    if cards is None or not hasattr(cards, "get_device_name") or not cards.is_available():
+        return arch
+    return f"{cards.get_device_name()} ({arch})"
+
+
+def risk_of_skipping(reset_to_zero: Any, tuning_hooks: bool) -> str:
+    """Why a launch without trials may compute something else than one with them, if it may."""
+    if reset_to_zero:
+        return (
+            f"it has reset_to_zero for {', '.join(reset_to_zero)}, and Triton zeroes that only "
+            "when it tunes"
+        )
+    return "its autotuner has hooks that run only when it tunes" if tuning_hooks else ""

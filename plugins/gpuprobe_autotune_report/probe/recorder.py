@@ -1,0 +1,129 @@
+"""Writes each miss to the process's event file. docs/formats/autotune.md describes the records."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from .miss import Miss, Trial
+from .source import Sources
+from .values import config_values, plain
+
+if TYPE_CHECKING:
+    from gpuprobe import Runtime
+
+VERSION = 1
+
+_NOT_FOR_OTHER_CARDS = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH")
+
+
+class Recorder:
+    """What many tunings share (source, kernel, candidates) is written once and then referred to."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.forget()
+
+    def forget(self) -> None:
+        """Start again, for a new file."""
+        self._lock = threading.Lock()
+        self._ids: dict[str, int] = {}
+        self._functions = 0
+
+    def record(self, miss: Miss, sources: Sources) -> None:
+        """Write one miss, after anything that it refers to."""
+        configs = list(miss.candidates)
+        if miss.winner is not None and miss.winner not in configs:
+            configs.append(miss.winner)
+        trials = [miss.trials.get(id(config), Trial()) for config in configs]
+        candidates = self._candidates(miss, configs, trials)
+        record: dict[str, Any] = {
+            "key": miss.labelled_key,
+            "origin": miss.origin,
+            "winner": None if miss.winner is None else configs.index(miss.winner),
+            "benchmarked": miss.benchmarked,
+            "tuning_s": (miss.end_ns - miss.start_ns) / 1e9 if miss.benchmarked else 0.0,
+            "stale": miss.stale,
+            "error": miss.error,
+            "trials": [_outcome(trial) for trial in trials],
+        }
+        with self._lock:
+            if not self._ids:
+                self._write({"type": "environment", **_environment()})
+            for digest, function in list(sources.functions.items())[self._functions :]:
+                self._write({"type": "function", "sha256": digest, **function})
+                self._functions += 1
+            kernel = self._once("kernel", dataclasses.asdict(miss.kernel))
+            listed = self._once("candidates", {"kernel": kernel, **candidates})
+            self._write({"type": "tuning", "candidates": listed, **record})
+        if miss.benchmarked:
+            reason = f"tuning {miss.kernel.kernel}"
+            self._runtime.disturbed(reason, miss.start_ns, miss.end_ns)
+
+    def _candidates(self, miss: Miss, configs: list[Any], trials: list[Trial]) -> dict[str, Any]:
+        listed = []
+        for config, trial in zip(configs, trials, strict=True):
+            arguments = trial.arguments
+            if arguments is None and miss.launch is not None:
+                arguments = self._runtime.guard(miss.launch.of_config)(config, False)
+            hook = plain(config.pre_hook)
+            listed.append({"config": config_values(config), "pre_hook": hook, "adds": arguments})
+        return {"arguments": miss.launch.shared if miss.launch else None, "configs": listed}
+
+    def finish(self, tuners: int) -> None:
+        """Note what explains a job that tuned nothing."""
+        if self._ids or not (self._runtime.is_helper() or _is_bystander(tuners)):
+            inductor = "torch._inductor.runtime.triton_heuristics" in sys.modules
+            self._runtime.note("triton", autotuners=tuners, inductor=inductor)
+
+    def _once(self, kind: str, fields: dict[str, Any]) -> int:
+        text = json.dumps(fields)
+        if text not in self._ids:
+            self._write({"type": kind, "id": len(self._ids), **fields})
+            self._ids[text] = len(self._ids)
+        return self._ids[text]
+
+    def _write(self, record: dict[str, Any]) -> None:
+        self._runtime.log("events", "autotune_{label}.jsonl", version=VERSION).write(record)
+
+
+def _is_bystander(tuners: int) -> bool:
+    """Whether this process only inherited or borrowed Triton, and must not count as a rank."""
+    children = sys.modules.get("multiprocessing")
+    is_child = children is not None and children.parent_process() is not None
+    return "compile_worker" in "".join(sys.argv[:1]) or (is_child and not tuners)
+
+
+def _outcome(trial: Trial) -> dict[str, Any] | None:
+    outcome: dict[str, Any] = {}
+    if trial.times_ms is not None:
+        # A job's own benchmarker may return one number, a tuple or a tensor.
+        found = trial.times_ms.tolist() if hasattr(trial.times_ms, "tolist") else trial.times_ms
+        times = [float(t) for t in (found if isinstance(found, (list, tuple)) else [found])]
+        if all(map(math.isfinite, times)):
+            outcome["times_ms"] = times
+        else:
+            outcome["error"] = "failed"
+    if trial.error:
+        outcome["error"] = trial.error
+    if trial.cost_s is not None:
+        outcome["cost_s"] = round(trial.cost_s, 6)
+    return outcome or None
+
+
+def _environment() -> dict[str, Any]:
+    """What `fit` needs to start the same compiler."""
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+
+    names = {*get_cache_invalidating_env_vars(), "TRITON_F32_DEFAULT", "TRITON_DEBUG"}
+    names = names.intersection(os.environ).difference(_NOT_FOR_OTHER_CARDS)
+    return {
+        "python": sys.executable,
+        "path": [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
+        "variables": {name: os.environ[name] for name in sorted(names)},
+    }

@@ -1,0 +1,238 @@
+"""Decides each miss: follow a pin, refuse, take the first config that launches, or let it tune.
+
+The job's own errors pass through. The session's bookkeeping runs under `guard`, so that a fault in
+it leaves Triton to go on as it would alone.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import triton
+
+from . import interpreter
+from .arguments import Launch
+from .kernel import INTERPRETER, describe, jitted_in, risk_of_skipping
+from .keys import key_at_launch, label_key
+from .miss import FirstThatLaunches, Miss, Trial, reason_for
+from .pins import Pins, UnpinnedKeyError
+from .source import Sources
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+# From 3.8, Triton takes a lone candidate as it is. Before, it benchmarks that one too.
+_TAKES_LONE_CANDIDATE = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
+_FAILED = [float("inf")] * 3
+
+
+class Session:
+    """The probe's state in one process. Without a recorder it only applies pins."""
+
+    def __init__(
+        self, recorder: Recorder | None, guard: Callable[[Any], Any], warn: Callable[[str], object]
+    ) -> None:
+        self.recorder = recorder
+        self.guard = guard
+        self.tuners: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._warn = warn
+        self._warned: set[str] = set()
+        self._sources = Sources()
+        self._pins: Pins | None = None
+        self._unseen = "tune"
+        self._open: dict[tuple[int, int], Miss] = {}
+        self._uses_disk: dict[int, bool] = {}
+        self._seen: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
+    def follow(self, pins: dict[str, Any] | None, unseen: str) -> None:
+        """Use these pins. For a key without one, `unseen` is "tune", "fail" or "first"."""
+        self._pins = None if pins is None else Pins(pins)
+        self._unseen = unseen
+
+    def on_prune(self, tuner: Any, prune: Any, /, kwargs: dict[str, Any]) -> Any:
+        """Return the candidates that Triton is to choose from."""
+        candidates = prune(kwargs)
+        # `Autotuner.warmup` prunes too, without this argument.
+        miss = self.guard(self._plan)(tuner, kwargs, candidates) if "warmup" in kwargs else None
+        if miss is None:
+            return candidates
+        if miss.origin == "refused":
+            self._close(miss)
+            why = f"has a stale pin ({miss.stale})" if miss.stale else "has no pin"
+            raise UnpinnedKeyError(
+                f"{miss.kernel.kernel} with the key {miss.labelled_key} {why}, and pins are strict"
+            )
+        if miss.origin == "first_launchable":
+            miss.winner = FirstThatLaunches(miss, self._close_after_launch).placeholder
+        elif miss.winner is not None:
+            self._close(miss)
+        if miss.winner is None or not _TAKES_LONE_CANDIDATE:
+            self._open[_slot(tuner)] = miss
+            self._uses_disk.setdefault(id(tuner), tuner.cache_results)
+            tuner.cache_results = True
+        return candidates if miss.winner is None else [miss.winner]
+
+    def _plan(self, tuner: Any, kwargs: dict[str, Any], candidates: Any) -> Miss | None:
+        self._end_tuning(_slot(tuner))
+        passed = {**tuner.nargs, **kwargs}
+        key, labelled = key_at_launch(tuner, passed)
+        if key in tuner.cache or not isinstance(candidates, (list, tuple)):
+            return None
+        kernel = describe(tuner, self._sources)
+        launch = self.guard(Launch)(tuner, passed, self._sources) if self.recorder else None
+        miss = Miss(tuner, kernel, key, labelled, list(candidates), launch)
+        if self._pins is not None:
+            miss.winner, miss.stale = self._pins.find(kernel, labelled, _valid(miss, kwargs))
+        if miss.winner is not None:
+            miss.origin = "pinned"
+        elif len(candidates) == 1 and (_TAKES_LONE_CANDIDATE or self._unseen != "tune"):
+            miss.origin, miss.winner = "only_candidate", candidates[0]
+        elif self._unseen != "tune":
+            miss.origin = "refused" if self._unseen == "fail" else "first_launchable"
+        self._warn_of(miss)
+        return miss
+
+    def _warn_of(self, miss: Miss) -> None:
+        kernel, message = miss.kernel, ""
+        risk = risk_of_skipping(kernel.reset_to_zero, kernel.tuning_hooks)
+        if miss.stale:
+            message = f"the pin for {kernel.kernel} is stale and not used: {miss.stale}"
+        elif risk and miss.origin in ("pinned", "first_launchable"):
+            message = f"skipping the trials of {kernel.kernel} can change its results: {risk}"
+        if message and message not in self._warned:
+            self._warned.add(message)
+            self._warn(message)
+
+    def on_tuning(
+        self, tuner: Any, check_disk: Any, /, tuning_key: Any, configs: Any, bench_fn: Any
+    ) -> Any:
+        """Run or skip the trials. Like Triton's method, returns whether they were skipped."""
+        miss = self._open.get(_slot(tuner))
+        tuner.cache_results = self._uses_disk.pop(id(tuner), tuner.cache_results)
+        if miss is not None and miss.winner is not None:
+            tuner.cache[tuning_key] = self._open.pop(_slot(tuner)).winner
+            return True
+        try:
+            if tuner.cache_results:
+                return check_disk(tuning_key, configs, bench_fn)
+            bench_fn()
+            return False
+        except BaseException as error:
+            if miss is not None:
+                miss.error = reason_for(error)
+            raise
+        finally:
+            self.guard(self._end_tuning)(_slot(tuner))
+
+    def on_trial(self, tuner: Any, bench: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
+        """Run one trial, and keep its times, its cost and the error that Triton would swallow."""
+        miss = self._open.get(_slot(tuner))
+        if miss is None:
+            return bench(*args, config=config, **kwargs)
+        trial = miss.trials[id(config)] = Trial()
+        own = vars(tuner).get("do_bench")
+        interpreted = miss.kernel.card == INTERPRETER
+        measure = (
+            interpreter.benchmarker_for(tuner, jitted_in(tuner)) if interpreted else tuner.do_bench
+        )
+        tuner.do_bench = _noting_errors(measure, trial)
+        start = time.perf_counter()
+        try:
+            trial.times_ms = bench(*args, config=config, **kwargs)
+            return trial.times_ms
+        finally:
+            trial.cost_s = time.perf_counter() - start
+            miss.benchmarked += 1
+            miss.end_ns = time.time_ns()
+            vars(tuner).pop("do_bench", None)
+            if own is not None:
+                tuner.do_bench = own
+            if miss.launch is not None:
+                trial.arguments = self.guard(miss.launch.of_config)(config, True)
+
+    def on_single_config(self, tuner: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Record the first launch of a kernel that has nothing to choose from."""
+        if len(tuner.configs) != 1:
+            return
+        passed = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
+        launch = Launch(tuner, passed, self._sources)
+        kernel, (config,) = describe(tuner, self._sources), tuner.configs
+        labelled = key_at_launch(tuner, passed)[1]
+        miss = Miss(tuner, kernel, None, labelled, [config], launch, "single_config", config)
+        self._close_after_launch(miss)
+
+    def after_fork(self) -> None:
+        """The child keeps its parent's choices, but has a file of its own to fill."""
+        self._open.clear()
+        if self.recorder is not None:
+            self.recorder.forget()
+
+    def finish(self) -> None:
+        """Record the choices that no miss announced: libraries also fill caches themselves."""
+        for slot in list(self._open):
+            self._end_tuning(slot)
+        tuners = list(self.tuners)
+        for tuner in tuners:
+            for key, config in list(tuner.cache.items()):
+                if hash(key) not in self._seen.get(tuner, ()):
+                    kernel, labelled = describe(tuner, self._sources), label_key(tuner, key)
+                    self._close(Miss(tuner, kernel, key, labelled, [], None, "preset", config))
+        if self.recorder is not None:
+            self.recorder.finish(len(tuners))
+
+    def _end_tuning(self, slot: tuple[int, int]) -> None:
+        """End a tuning. A subclass with its own `run` leaves that to the next miss, or to exit."""
+        miss = self._open.pop(slot, None)
+        if miss is None or miss.origin != "tuned":
+            return
+        miss.winner = miss.tuner.cache.get(miss.key)
+        if not miss.benchmarked and miss.winner is not None:
+            miss.origin = "disk_cache"
+            timings = getattr(miss.tuner, "configs_timings", {})
+            miss.trials = {id(c): Trial(timings[c]) for c in miss.candidates if c in timings}
+        self._close(miss)
+
+    def _close_after_launch(self, miss: Miss) -> None:
+        if miss.error:
+            miss.winner = None
+        elif miss.launch is not None:
+            arguments = self.guard(miss.launch.of_config)(miss.winner, True)
+            miss.trials[id(miss.winner)] = Trial(arguments=arguments)
+        self._close(miss)
+
+    def _close(self, miss: Miss) -> None:
+        if self.recorder is not None:
+            # Hashes, since a key may hold a tensor that must not be kept alive.
+            self._seen.setdefault(miss.tuner, set()).add(hash(miss.key))
+            self.guard(self.recorder.record)(miss, self._sources)
+
+
+def _slot(tuner: Any) -> tuple[int, int]:
+    return threading.get_ident(), id(tuner)
+
+
+def _valid(miss: Miss, kwargs: dict[str, Any]) -> list[Any]:
+    """The configs that a pin may name. A performance model only saves trials, so it has no say."""
+    tuner = miss.tuner
+    if not tuner.perf_model:
+        return miss.candidates
+    if not tuner.early_config_prune:
+        return [*miss.candidates, *tuner.configs]
+    return [*miss.candidates, *tuner.early_config_prune(tuner.configs, tuner.nargs, **kwargs)]
+
+
+def _noting_errors(measure: interpreter.Benchmarker, trial: Trial) -> interpreter.Benchmarker:
+    def benchmark(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return measure(*args, **kwargs)
+        except Exception as error:
+            trial.error = reason_for(error)
+            if interpreter.failed_static_assert(error):
+                return list(_FAILED)
+            raise
+
+    return benchmark

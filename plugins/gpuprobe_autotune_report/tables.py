@@ -1,0 +1,222 @@
+"""The tables and charts that show tunings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from gpuprobe import Chart, Series, Table
+from gpuprobe_autotune_report.explain.shortlist import Shortlist
+from gpuprobe_autotune_report.explain.timings import TOLERANCE_PCT, median_times
+from gpuprobe_autotune_report.model import SHORT_NOTE, Kernel, Source, Tuning, group_by
+from gpuprobe_autotune_report.readers.moe import token_ranges
+from gpuprobe_autotune_report.wording import KernelNames
+
+CHARTED_KERNELS = 12
+CHARTED_KEYS = 8
+
+
+def _total_s(tunings: Sequence[Tuning]) -> float | None:
+    known = [tuning.tuning_s for tuning in tunings if tuning.tuning_s is not None]
+    return sum(known) if known else None
+
+
+def _filled(columns: Mapping[str, Sequence[Any]], names: Sequence[str]) -> list[str]:
+    """Those of `names` that say anything: each source gives other columns."""
+    return [name for name in names if any(v not in (None, "", {}) for v in columns[name])]
+
+
+def configs_table(tunings: Sequence[Tuning], names: KernelNames) -> Table:
+    """A row for each process, kernel and key."""
+    rows = sorted(tunings, key=lambda tuning: -(tuning.tuning_s or 0))
+    tops = [tuning.runner_up() for tuning in rows]
+    won = [tuning.trial_of(tuning.config) for tuning in rows]
+    columns: dict[str, list[Any]] = {
+        "rank": [t.worker.rank for t in rows],
+        "kernel": [t.kernel.kernel for t in rows],
+        "key": [t.key.values for t in rows],
+        "config": [t.config.values if t.config else None for t in rows],
+        "tuning_s": [t.tuning_s for t in rows],
+        "time_ms": [trial.time_ms if trial else None for trial in won],
+        "margin_pct": [top[2] if top else None for top in tops],
+        "runner_up": [top[1].config.values if top else None for top in tops],
+        "origin": [t.origin for t in rows],
+        "benchmarked_configs": [t.benchmarked for t in rows],
+        "failed_configs": [sum(bool(trial.error) for trial in t.trials) for t in rows],
+        "module": [t.kernel.module for t in rows],
+        "card": [t.kernel.card for t in rows],
+        "process": [t.worker.label for t in rows],
+        "host": [t.worker.host for t in rows],
+        "source": [t.path for t in rows],
+        "for": [t.key.text for t in rows],
+        "choice": [t.config.short if t.config else "" for t in rows],
+    }
+    brief = ["rank"] if len(set(columns["rank"])) > 1 else []
+    brief += ["kernel", *(["module"] if names.repeat else []), "for", "choice"]
+    brief += ["origin"] if len(set(columns["origin"])) > 1 else []
+    return Table(
+        columns,
+        "Chosen configs",
+        SHORT_NOTE,
+        brief=_filled(columns, [*brief, "tuning_s", "margin_pct"]),
+        types={"rank": "int", "key": "json", "config": "json", "runner_up": "json"}
+        | dict.fromkeys(("tuning_s", "time_ms", "margin_pct"), "float"),
+    )
+
+
+def kernels_table(kernels: Mapping[Kernel, Sequence[Tuning]], names: KernelNames) -> Table:
+    """A row for each kernel, the costliest first."""
+    rows = sorted(kernels.items(), key=lambda item: -(_total_s(item[1]) or 0))
+    columns: dict[str, list[Any]] = {
+        "kernel": [kernel.kernel for kernel, _ in rows],
+        "module": [kernel.module for kernel, _ in rows],
+        "card": [kernel.card for kernel, _ in rows],
+        "triton": [kernel.triton for kernel, _ in rows],
+        "keys": [len({t.key.id for t in own}) for _, own in rows],
+        "winners": [len({t.config.id for t in own if t.config}) for _, own in rows],
+        "benchmarked_configs": [sum(t.benchmarked for t in own) for _, own in rows],
+        "tuning_s": [_total_s(own) for _, own in rows],
+    }
+    brief = ["kernel", *(["module"] if names.repeat else [])]
+    brief += ["card"] if len(set(columns["card"])) > 1 else []
+    brief += ["keys", "winners", "benchmarked_configs", "tuning_s"]
+    shown = _filled(columns, brief) if len(rows) > 1 else []
+    return Table(columns, "Kernels", brief=shown, types={"tuning_s": "float"})
+
+
+def candidates_table(tunings: Sequence[Tuning]) -> Table:
+    """A row for each trial: within a tuning, the fastest first."""
+    owners, trials, slower = [], [], []
+    for tuning in tunings:
+        ranked = sorted(tuning.trials, key=lambda t: (t.time_ms is None, t.time_ms or 0))
+        best = ranked[0].time_ms if ranked else None
+        owners += [tuning] * len(ranked)
+        trials += ranked
+        slower += [(t.time_ms / best - 1) * 100 if best and t.time_ms else None for t in ranked]
+    pairs = zip(owners, trials, strict=True)
+    columns: dict[str, list[Any]] = {
+        "rank": [t.worker.rank for t in owners],
+        "kernel": [t.kernel.kernel for t in owners],
+        "key": [t.key.values for t in owners],
+        "config": [trial.config.values for trial in trials],
+        "winner": [t.config is not None and t.config.id == trial.config.id for t, trial in pairs],
+        "time_ms": [trial.time_ms for trial in trials],
+        "p20_ms": [trial.p20_ms for trial in trials],
+        "p80_ms": [trial.p80_ms for trial in trials],
+        "slower_pct": slower,
+        "cost_s": [trial.cost_s for trial in trials],
+        "error": [trial.error or None for trial in trials],
+        "module": [t.kernel.module for t in owners],
+        "process": [t.worker.label for t in owners],
+    }
+    floats = "time_ms", "p20_ms", "p80_ms", "slower_pct", "cost_s"
+    return Table(
+        columns,
+        "Every candidate",
+        brief=[],
+        types={"rank": "int", "key": "json", "config": "json", "winner": "bool"}
+        | dict.fromkeys(floats, "float"),
+    )
+
+
+def failed_table(tunings: Sequence[Tuning]) -> Table:
+    """A row for each config that failed, and each reason."""
+    failed = ((t, trial) for t in tunings for trial in t.trials if trial.error)
+    groups = group_by(failed, lambda f: (f[0].kernel, f[1].config.id, f[1].error))
+    rows = [
+        {
+            "kernel": kernel.kernel,
+            "config": same[0][1].config.values,
+            "keys": len({tuning.key.id for tuning, _ in same}),
+            "error": error,
+            "module": kernel.module,
+            "choice": same[0][1].config.short,
+        }
+        for (kernel, _, error), same in groups.items()
+    ]
+    names = "kernel", "config", "keys", "error", "module", "choice"
+    brief = ["kernel", "choice", "error"] if rows else []
+    return Table.from_rows(names, rows, title="Configs that failed", brief=brief)
+
+
+def shortlist_table(lists: Sequence[tuple[Kernel, Shortlist]]) -> Table:
+    """A row for each candidate of each kernel: those to keep first."""
+    rows = [
+        {
+            "kernel": kernel.kernel,
+            "config": found.candidates[name].values,
+            "wins": found.wins[name],
+            "keep": name in found.keep,
+            "module": kernel.module,
+        }
+        for kernel, found in lists
+        for name in sorted(found.candidates, key=lambda n: (n not in found.keep, -found.wins[n]))
+    ]
+    return Table.from_rows(
+        ("kernel", "config", "wins", "keep", "module"),
+        rows,
+        title="Configs to keep",
+        note=f"Those to keep are within {TOLERANCE_PCT:g}% of the best for every key seen.",
+        brief=[],
+    )
+
+
+def sources_table(sources: Sequence[Source]) -> Table:
+    """A row for each file or run that was read."""
+    rows = [
+        {
+            "source": source.path,
+            "kind": source.kind,
+            "choices": len(source.tunings),
+            "distinct_configs": len({t.config.id for t in source.tunings if t.config}),
+            "tuning_s": source.tuning_s or _total_s(source.tunings),
+        }
+        for source in sources
+    ]
+    names = "source", "kind", "choices", "distinct_configs", "tuning_s"
+    return Table.from_rows(names, rows, title="Sources", brief=[], types={"tuning_s": "float"})
+
+
+def moe_table(sources: Sequence[Source]) -> Table:
+    """The token counts that each entry of a fused-MoE file serves."""
+    names = "tokens", "from_tokens", "to_tokens", "config", "module", "card", "source"
+    return Table.from_rows(
+        names,
+        (row for source in sources if source.tunings for row in _moe_rows(source)),
+        title="Fused-MoE entries",
+        note="The library takes the entry with the nearest token count.",
+        brief=[],
+    )
+
+
+def _moe_rows(source: Source) -> Iterator[dict[str, Any]]:
+    ranges = token_ranges([tuning.key.values["tokens"] for tuning in source.tunings])
+    for tuning in source.tunings:
+        tokens = tuning.key.values["tokens"]
+        yield {
+            "tokens": tokens,
+            "from_tokens": ranges[tokens][0],
+            "to_tokens": ranges[tokens][1],
+            "config": tuning.config.values if tuning.config else None,
+            "module": tuning.kernel.module,
+            "card": tuning.kernel.card,
+            "source": source.path,
+        }
+
+
+def candidate_charts(kernels: Mapping[Kernel, Sequence[Tuning]], names: KernelNames) -> list[Chart]:
+    """For the costliest kernels, each candidate's median time, with a series for each key."""
+    charts = []
+    for kernel, own in sorted(kernels.items(), key=lambda item: -(_total_s(item[1]) or 0)):
+        texts = {trial.config.id: trial.config.short for t in own for trial in t.trials}
+        series: list[Series] = []
+        for same in group_by(own, lambda tuning: tuning.key.id).values():
+            if len(series) < CHARTED_KEYS and len(times := median_times(same)) > 1:
+                x = [texts[name] for name in times]
+                series.append(Series(same[0].key.text or "no key", x, list(times.values())))
+        if series:
+            title = f"Candidates' times: {names(kernel)}"
+            charts.append(Chart("bar", title, series, "config", "median time (ms)"))
+        if len(charts) == CHARTED_KERNELS:
+            break
+    return charts
