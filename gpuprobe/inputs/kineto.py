@@ -1,0 +1,243 @@
+"""Streams the events of a Kineto (torch.profiler) trace, in bounded memory.
+
+The text is cut between events into batches, and msgspec parses each batch whole. Only a batch
+that it rejects is gone through event by event, and only a rejected event is repaired.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, BinaryIO, Generic, TypeVar
+
+import msgspec
+
+from gpuprobe.errors import InputError
+from gpuprobe.inputs.json_repair import Hopeless, Incomplete, repair_value
+from gpuprobe.inputs.streams import TruncatedInput, open_utf8
+
+__all__ = ["KinetoReader", "looks_like_kineto"]
+
+Event = TypeVar("Event")
+
+BATCH_BYTES = 1 << 20
+# For one event, and for the keys before or after the events.
+MAX_PART_BYTES = 64 << 20
+
+_EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
+_PHASE_KEY = re.compile(rb'"ph"\s*:\s*"')
+_HEADER_KEY = re.compile(rb'"(?:traceEvents|deviceProperties|distributedInfo|schemaVersion)"\s*:')
+# A guess, which parsing confirms. Entries of deviceProperties begin with "id".
+_BETWEEN_EVENTS = re.compile(rb'\}\s*,\s*\{(?!\s*"id")')
+_SEPARATOR = re.compile(rb"[\s,]*")
+_REJECTED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_HINT = "Give a trace that torch.profiler exported (.json or .json.gz)."
+
+
+def looks_like_kineto(head: bytes) -> bool:
+    """Whether a file that begins with `head` (decompressed, UTF-8) seems to be a trace."""
+    head = head.lstrip()
+    if head.startswith(b"["):
+        return bool(_PHASE_KEY.search(head))
+    return head.startswith(b"{") and bool(_HEADER_KEY.search(head))
+
+
+class KinetoReader(Generic[Event]):
+    """The events of a trace, in file order, as `event_type`: `dict`, or a msgspec type.
+
+    These are complete once the events have been read: `header` (every other top-level key),
+    `events` (their count), `truncated`, `repairs` (a count for each kind), and `skipped`, the
+    count of events that were beyond repair or did not fit the type, with `first_skipped`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], event_type: type[Event]) -> None:
+        self.path = path
+        self.header: dict[str, Any] = {}
+        self.events = 0
+        self.truncated = False
+        self.repairs: Counter[str] = Counter()
+        self.skipped = 0
+        self.first_skipped = ""
+        # Not strict: some converters write numbers as text.
+        self._one = msgspec.json.Decoder(event_type, strict=False)
+        self._many = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
+        self._text = b""
+        self._bytes_read = 0
+        self._at_end = False
+        self._closed = False
+
+    def __iter__(self) -> Iterator[Event]:
+        for batch in self.batches():
+            yield from batch
+
+    def batches(self) -> Iterator[list[Event]]:
+        """Lists of events, each from about a megabyte of text."""
+        with open_utf8(self.path) as stream:
+            in_object = self._read_header(stream)
+            while not self._closed:
+                batch = self._whole_batch() or self._event_by_event()
+                if batch:
+                    self.events += len(batch)
+                    yield batch
+                elif self._at_end and not self._closed:
+                    self.truncated = True
+                    return
+                if not self._closed:
+                    self._read(stream, "an event")
+            self._read_trailer(stream, in_object)
+
+    def _read(self, stream: BinaryIO, part: str) -> None:
+        if self._at_end:
+            return
+        if len(self._text) > MAX_PART_BYTES:
+            cause = f"{part} is longer than the limit of {MAX_PART_BYTES >> 20} MiB"
+            raise InputError(self.path, cause, place=self._place(0), hint=_HINT)
+        parts = [self._text]
+        # Doubling keeps the retries on one long event linear.
+        wanted = max(BATCH_BYTES, len(self._text))
+        while wanted > 0 and not self._at_end:
+            try:
+                part_read = stream.read(wanted)
+            except TruncatedInput:
+                part_read, self.truncated = b"", True
+            parts.append(part_read)
+            wanted -= len(part_read)
+            self._bytes_read += len(part_read)
+            self._at_end = not part_read
+        self._text = b"".join(parts)
+
+    def _place(self, offset: int) -> str:
+        return f"byte {self._bytes_read - len(self._text) + offset}"
+
+    def _read_header(self, stream: BinaryIO) -> bool:
+        """Move to the first event. Returns whether the events are inside an object."""
+        self._read(stream, "the header")
+        self._text = self._text.lstrip()
+        if self._text.startswith(b"["):
+            self._text = self._text[1:]
+            while (
+                not _PHASE_KEY.search(self._text) and len(self._text) < 65536 and not self._at_end
+            ):
+                self._read(stream, "an event")
+            if not _PHASE_KEY.search(self._text) and self._text.strip() != b"]":
+                raise InputError(self.path, "not a trace: its entries have no 'ph'", hint=_HINT)
+            return False
+        if not self._text.startswith(b"{"):
+            raise InputError(self.path, "not a trace: it is not JSON", place="byte 0", hint=_HINT)
+        while True:
+            for match in _EVENTS_KEY.finditer(self._text):
+                keys = self._keys(self._text[: match.end()] + b"]}")
+                if keys is not None:
+                    keys.pop("traceEvents", None)
+                    self.header, self._text = keys, self._text[match.end() :]
+                    return True
+            if self._at_end:
+                raise InputError(self.path, self._why_no_events(), hint=_HINT)
+            self._read(stream, "the text before 'traceEvents'")
+
+    def _why_no_events(self) -> str:
+        if _EVENTS_KEY.search(self._text):
+            return "the keys before 'traceEvents' are not valid JSON"
+        if looks_like_kineto(self._text) and self._keys(self._text) is None:
+            return f"the trace is cut short at byte {self._bytes_read}, before its first event"
+        return "not a trace: it has no 'traceEvents' list"
+
+    def _keys(self, text: bytes) -> dict[str, Any] | None:
+        try:
+            return msgspec.json.decode(text, type=dict[str, Any])
+        except _REJECTED:
+            pass
+        try:
+            valid, end, repairs = repair_value(text)
+            keys = msgspec.json.decode(valid, type=dict[str, Any])
+        except (Incomplete, Hopeless, *_REJECTED):
+            return None
+        if text[end:].strip():
+            return None
+        self.repairs += repairs
+        return keys
+
+    def _read_trailer(self, stream: BinaryIO, in_object: bool) -> None:
+        while not self._at_end:
+            self._read(stream, "the text after the events")
+        rest = self._text.rstrip(b"\0").strip()
+        keys = self._keys(b"{" + rest.removeprefix(b",")) if in_object else None
+        if keys is not None:
+            self.header.update(keys)
+        elif _PHASE_KEY.search(rest) or (rest and not in_object):
+            raise InputError(
+                self.path,
+                "more text follows the end of the events",
+                place=self._place(0),
+                hint="If traces were joined into one file, give each as a file of its own.",
+            )
+        elif in_object:
+            self.truncated = True
+
+    def _whole_batch(self) -> list[Event]:
+        text = self._text
+        last = None
+        for start in (max(0, len(text) - 8192), 0):
+            for last in _BETWEEN_EVENTS.finditer(text, start):  # noqa: B007
+                pass
+            if last:
+                break
+        if not last:
+            return []
+        try:
+            batch = self._many.decode(b"".join((b"[", memoryview(text)[: last.start() + 1], b"]")))
+        except _REJECTED:
+            return []
+        self._text = text[last.end() - 1 :]
+        return batch
+
+    def _event_by_event(self) -> list[Event]:
+        text, at = self._text, 0
+        batch: list[Event] = []
+        while not self._closed:
+            separator = _SEPARATOR.match(text, at)
+            at = separator.end() if separator else at
+            if text[at : at + 1] == b"]":
+                self._closed, at = True, at + 1
+                break
+            try:
+                at = self._next_event(at, batch)
+            except Incomplete:
+                break
+        self._text = text[at:]
+        return batch
+
+    def _next_event(self, at: int, batch: list[Event]) -> int:
+        """Add the event at this offset to `batch` if it can be read, and return its end."""
+        text = self._text
+        boundary = _BETWEEN_EVENTS.search(text, at)
+        if boundary:
+            try:
+                batch.append(self._one.decode(text[at : boundary.start() + 1]))
+            except _REJECTED:
+                pass
+            else:
+                return boundary.start() + 1
+        elif not self._at_end:
+            raise Incomplete
+        try:
+            if not text.startswith(b"{", at):
+                raise Hopeless
+            valid, end, repairs = repair_value(text, at)
+        except Hopeless:
+            if not boundary:
+                raise Incomplete from None
+            self._skip(at, "not valid JSON")
+            return boundary.start() + 1
+        try:
+            batch.append(self._one.decode(valid))
+        except _REJECTED as error:
+            self._skip(at, str(error))
+        self.repairs += repairs
+        return end
+
+    def _skip(self, at: int, why: str) -> None:
+        self.skipped += 1
+        self.first_skipped = self.first_skipped or f"{self._place(at)}: {why}"

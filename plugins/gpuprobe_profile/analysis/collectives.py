@@ -1,0 +1,216 @@
+"""Pairs the ranks' collectives, and finds who keeps the others waiting.
+
+A collective lasts until its last rank has come, so that rank shows the shortest one. Only
+durations are compared across ranks; clocks serve just to check that a pair ends together, once
+their offset has been estimated from the collectives themselves.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..columns import Flags, Ints, group_pairs, pick
+from ..intervals import Intervals
+from ..steps import device_steps
+from ..wording import short_kernel
+from .classes import COMMUNICATION
+from .timeline import HOST_COLLECTIVES, Timeline
+
+_NAMED = r"(?i)(?:\w+:|nccl\w*?Kernel_)?_?(?:{})(?:$|_)"
+# A root may be done before the rest have come, so these tell nothing of the clocks.
+_ROOTED = re.compile(_NAMED.format("broadcast|gather|scatter|reduce(?!_?scatter)"))
+# Waiting for a pipeline's other stage is not waiting for a straggler.
+_POINT_TO_POINT = re.compile(_NAMED.format("i?send|i?recv|recvAnySource"))
+# Windows may begin this many collectives apart.
+_MAX_SHIFT = 8
+# How far apart a pair may end: a time, or a share of the longer one if that is more.
+_DEVICE_SLACK = 500_000, 0.02
+_HOST_SLACK = 20_000_000, 0.25
+
+
+@dataclass(frozen=True)
+class Series:
+    """One rank's collectives in one process group, in order. `step` is a position, or -1."""
+
+    start: Ints
+    end: Ints
+    step: Ints
+    disturbed: Flags
+    on_host: bool
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+
+@dataclass
+class Arrivals:
+    """How a rank came to its collectives: `late` holds the time that the others waited for it."""
+
+    count: int = 0
+    paired: int = 0
+    waited: int = 0
+    clock_offset: int | None = None
+    late: list[tuple[Ints, Ints, Ints]] = field(default_factory=list)
+
+    def lateness(self, step: int | None = None) -> int:
+        """Overlapping collectives count once."""
+        if not self.late:
+            return 0
+        start, end, steps = map(np.concatenate, zip(*self.late, strict=True))
+        rows = slice(None) if step is None else steps == step
+        return Intervals.covering(start[rows], end[rows]).total
+
+    def steps_with_pairs(self) -> list[int]:
+        return sorted({step for *_, steps in self.late for step in steps.tolist()} - {-1})
+
+
+def collective_series(timeline: Timeline) -> dict[tuple[str, str], Series]:
+    """By process group and name, the rank's collectives."""
+    trace, host = timeline.trace, timeline.trace.host
+    rows = np.flatnonzero(timeline.classes == COMMUNICATION)
+    on_host = not len(rows)
+    if on_host:
+        rows = trace.host_rows(HOST_COLLECTIVES)
+        rows = rows[np.argsort(host.start[rows], kind="stable")]
+        start, end, name = host.start[rows], host.end[rows], host.name[rows]
+        step, described = timeline.steps.index_at(start), np.zeros(len(rows), np.int64)
+    else:
+        spans = trace.device.where(rows)
+        start, end, name, described = spans.start, spans.end, spans.name, spans.collective
+        step = device_steps(trace, timeline.steps)[rows]
+    ids, names, descriptions = group_pairs(name, described)
+    members: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for number, (kernel, description) in enumerate(zip(names, descriptions, strict=True)):
+        collective, group = trace.collectives[description]
+        collective = collective or short_kernel(trace.names[kernel])
+        if not _POINT_TO_POINT.match(collective):
+            members[group, collective].append(number)
+    disturbed = timeline.disturbed.touches(start, end)
+    masks = {key: np.isin(ids, numbers) for key, numbers in members.items()}
+    return {
+        key: Series(start[mask], end[mask], step[mask], disturbed[mask], on_host)
+        for key, mask in masks.items()
+    }
+
+
+def compare_arrivals(
+    ranks: Sequence[dict[tuple[str, str], Series]], origins: Sequence[int]
+) -> list[Arrivals]:
+    """For ranks that ran together. `origins` are the traces' own ideas of their wall time."""
+    arrivals = [Arrivals(count=sum(map(len, series.values()))) for series in ranks]
+    groups: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for position, series in enumerate(ranks):
+        for key in series:
+            groups[key].append(position)
+    for key in sorted(groups, key=lambda key: (bool(_ROOTED.match(key[1])), -len(groups[key]))):
+        if len(members := groups[key]) > 1:
+            _compare(
+                [ranks[member][key] for member in members],
+                [origins[member] for member in members],
+                [arrivals[member] for member in members],
+                rooted=bool(_ROOTED.match(key[1])),
+            )
+    return arrivals
+
+
+def _partners(
+    held: list[Series], origins: list[int], arrivals: list[Arrivals], rooted: bool
+) -> Ints:
+    """For each rank, its partner of each of the busiest rank's collectives, or -1."""
+    base = max(range(len(held)), key=lambda member: len(held[member]))
+    reference, base_offset = held[base], arrivals[base].clock_offset or 0
+    partners = np.tile(np.arange(len(reference)), (len(held), 1))
+    for member, (series, own) in enumerate(zip(held, arrivals, strict=True)):
+        if member == base:
+            continue
+        if_clocks_agree = origins[base] - origins[member] - base_offset
+        expected = if_clocks_agree + (own.clock_offset or 0)
+        if rooted:
+            partners[member] = _pair_at(reference, series, expected, 0)
+            continue
+        partners[member], offset = _pair(reference, series, expected)
+        if (partners[member] >= 0).sum() > own.paired:
+            own.clock_offset, arrivals[base].clock_offset = offset - if_clocks_agree, base_offset
+    return partners
+
+
+def _compare(
+    held: list[Series], origins: list[int], arrivals: list[Arrivals], rooted: bool
+) -> None:
+    partners = _partners(held, origins, arrivals, rooted)
+    present = partners >= 0
+    rows = list(zip(held, partners, strict=True))
+    durations = np.array([pick(series.end - series.start, mine) for series, mine in rows])
+    disturbed = np.any([pick(series.disturbed, mine, False) for series, mine in rows], axis=0)
+    count = present.sum(axis=0)
+    ordered = np.sort(durations, axis=0)
+    columns = np.arange(len(count))
+    shortest = ordered[len(held) - count, columns]
+    # The upper median: of two ranks the one that waited, of many a typical one.
+    typical = ordered[len(held) - count + count // 2, columns]
+    for member, (series, mine) in enumerate(rows):
+        paired = present[member] & (count > 1)
+        usable = paired & ~disturbed
+        start = series.start[mine[usable]]
+        late = np.maximum(typical - durations[member], 0)[usable]
+        early = (durations[member] - shortest)[usable]
+        arrivals[member].paired += int(paired.sum())
+        arrivals[member].waited += Intervals.covering(start, start + early).total
+        arrivals[member].late.append((start - late, start, series.step[mine[usable]]))
+
+
+def _pair(reference: Series, other: Series, expected: int) -> tuple[Ints, int]:
+    """Each reference collective's partner or -1, and what `other`'s clock reads beyond ours."""
+    best, best_offset = _pair_at(reference, other, expected, 0), expected
+    for shift in sorted(range(-_MAX_SHIFT, _MAX_SHIFT + 1), key=abs):
+        # No shift can pair more than overlap.
+        mine = np.arange(max(0, -shift), min(len(reference), len(other) - shift))
+        if len(mine) <= (best >= 0).sum():
+            continue
+        offset = _commonest(other.end[mine + shift] - reference.end[mine], reference.on_host)
+        partners = _pair_at(reference, other, offset, shift)
+        if (partners >= 0).sum() > (best >= 0).sum():
+            best, best_offset = partners, offset
+    paired = best >= 0
+    if paired.any():
+        best_offset += int(np.median(other.end[best[paired]] - reference.end[paired] - best_offset))
+    return best, best_offset
+
+
+def _commonest(differences: Ints, on_host: bool) -> int:
+    """The middle of the densest cluster."""
+    ordered = np.sort(differences)
+    reach = ordered.searchsorted(ordered + (_HOST_SLACK if on_host else _DEVICE_SLACK)[0], "right")
+    first = int((reach - np.arange(len(ordered))).argmax())
+    return int(ordered[(first + reach[first] - 1) // 2])
+
+
+def _pair_at(reference: Series, other: Series, offset: int, shift: int) -> Ints:
+    """Pair by order where the two end together, and the rest by the nearest end."""
+    least, share = _HOST_SLACK if reference.on_host else _DEVICE_SLACK
+    ends = reference.end + offset
+
+    def together(candidates: Ints) -> Flags:
+        longer = np.maximum(reference.end - reference.start, (other.end - other.start)[candidates])
+        return np.abs(other.end[candidates] - ends) <= np.maximum(least, share * longer)
+
+    by_order = np.arange(len(reference)) + shift
+    exists = (by_order >= 0) & (by_order < len(other))
+    partners = np.where(exists & together(by_order * exists), by_order, -1)
+    free = np.setdiff1d(np.arange(len(other)), partners)
+    if not len(free) or (partners >= 0).all():
+        return partners
+    free = free[np.argsort(other.end[free], kind="stable")]
+    after = np.minimum(other.end[free].searchsorted(ends), len(free) - 1)
+    right, left = free[after], free[np.maximum(after - 1, 0)]
+    nearest = np.where(abs(other.end[left] - ends) < abs(other.end[right] - ends), left, right)
+    rows = np.flatnonzero((partners < 0) & together(nearest))
+    rows = rows[np.argsort(abs(other.end[nearest[rows]] - ends[rows]), kind="stable")]
+    rows = rows[np.unique(nearest[rows], return_index=True)[1]]
+    partners[rows] = nearest[rows]
+    return partners

@@ -1,0 +1,137 @@
+"""Everything that one trace tells, in a form small enough to keep for hundreds of ranks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpuprobe.report import Series as Curve
+from gpuprobe.report import Table
+
+from ..intervals import Intervals
+from ..memory.curves import trace_curves
+from ..operators import operator_tables
+from ..readers.trace import read_trace
+from ..sources import Source
+from ..stacks import stack_times
+from ..trace import OPERATOR, RUNTIME, Damage, Trace
+from .collectives import Arrivals, Series, collective_series
+from .costs import KernelCost, StepCost, class_costs, kernel_costs, step_costs
+from .roofline import roofline_rows
+from .symptoms import Symptom, find_symptoms
+from .timeline import StepTimes, Timeline
+
+Export: TypeAlias = Callable[[Source, Trace], dict[str, str]]
+
+FLAME_BOXES = 1200
+
+
+@dataclass(frozen=True)
+class Request:
+    """`rows` limits the operator tables, and `drawn` names the traces that get charts."""
+
+    rows: int | None
+    drawn: frozenset[str]
+    export: Export | None = None
+
+
+@dataclass(eq=False)
+class Rank:
+    """Times are nanoseconds."""
+
+    source: Source
+    rank: int
+    world_size: int | None
+    host: str
+    #: The card's name, "" if the trace does not give it, or None without device events.
+    device: str | None
+    expects_device: bool
+    recorded: list[str]
+    damage: Damage
+    events: int
+    operators: int
+    origin_ns: int
+    length: int
+    span: int
+    window: int
+    parts: dict[str, int]
+    communication: int
+    steps: StepTimes
+    steps_found_by: str
+    idle: dict[str, int]
+    unlaunched: tuple[int, int]
+    kernels: list[KernelCost]
+    classes: dict[str, tuple[int, int]]
+    step_costs: list[StepCost]
+    roofline: list[dict[str, Any]]
+    symptoms: dict[str, Symptom]
+    collectives: dict[tuple[str, str], Series]
+    tables: dict[str, Table]
+    flames: dict[str, Counter[str]] = field(default_factory=dict)
+    memory: list[Curve] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+    # These are known once every rank has been read.
+    label: str = ""
+    arrivals: Arrivals = field(default_factory=Arrivals)
+
+    @property
+    def idle_total(self) -> int | None:
+        return None if self.device is None else sum(self.idle.values())
+
+
+def analyze_rank(request: Request, source: Source) -> Rank:
+    trace = read_trace(source.path)
+    files = request.export(source, trace) if request.export else {}
+    tables = operator_tables(trace, limit=request.rows, python_frames=False)
+    rank = _summarise(source, trace, tables)
+    rank.roofline = rank.roofline[: request.rows]
+    rank.files = files
+    if str(source.path) in request.drawn:
+        rank.flames = stack_times(trace, FLAME_BOXES)
+        rank.memory = trace_curves(trace)
+    return rank
+
+
+def _first_known(*values: int | None) -> int | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _summarise(source: Source, trace: Trace, tables: dict[str, Table]) -> Rank:
+    origin, host, device = trace.origin_ns, trace.host, trace.device
+    disturbed = Intervals.of((start - origin, end - origin) for start, end in source.disturbed)
+    timeline = Timeline(trace, disturbed)
+    times = timeline.step_times()
+    unlaunched = (device.end - device.start)[timeline.calls.launch < 0]
+    return Rank(
+        source=source,
+        rank=_first_known(source.rank, trace.rank, source.rank_in_name()) or 0,
+        world_size=_first_known(trace.world_size, source.world_size),
+        host=source.host or trace.host_name,
+        device=trace.device_name if trace.has_device else None,
+        expects_device=trace.backend in ("nccl", "xccl") or bool((host.kind == RUNTIME).any()),
+        recorded=[name for name in ("shapes", "stacks", "memory") if getattr(trace, f"has_{name}")],
+        damage=trace.damage,
+        events=trace.events,
+        operators=int(np.count_nonzero((host.kind == OPERATOR) & timeline.calls.is_call)),
+        origin_ns=origin,
+        length=int(max(host.end.max(initial=0), device.end.max(initial=0))),
+        span=timeline.span.total,
+        window=timeline.window.total,
+        parts={name: (part & timeline.span).total for name, part in timeline.parts.items()},
+        communication=timeline.communication.total,
+        steps=times,
+        steps_found_by=timeline.steps.found_by,
+        idle=timeline.idle_by_cause(),
+        unlaunched=(len(unlaunched), int(unlaunched.sum())),
+        kernels=kernel_costs(timeline),
+        classes=class_costs(timeline),
+        step_costs=step_costs(timeline, times),
+        roofline=roofline_rows(timeline),
+        symptoms=find_symptoms(timeline),
+        collectives=collective_series(timeline),
+        tables=tables,
+    )

@@ -1,0 +1,104 @@
+"""The commands that read traces: `analyze`, `diff` and `memory`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuprobe import Context, Report, command
+from gpuprobe.options import FailAbove
+
+FINDING_CODES = (
+    "profile.allocator_churn",
+    "profile.compilation",
+    "profile.data_loader_stall",
+    "profile.different_setup",
+    "profile.disturbed_steps",
+    "profile.empty_trace",
+    "profile.exposed_communication",
+    "profile.float32_gemm",
+    "profile.fragmentation",
+    "profile.incomplete_comparison",
+    "profile.inconclusive",
+    "profile.launch_bound",
+    "profile.memory_growth",
+    "profile.out_of_memory",
+    "profile.missing_ranks",
+    "profile.no_device_events",
+    "profile.no_memory_history",
+    "profile.pageable_copy",
+    "profile.recompilation",
+    "profile.regression",
+    "profile.repaired_trace",
+    "profile.repeated_rank",
+    "profile.several_captures",
+    "profile.skipped_events",
+    "profile.straggler",
+    "profile.synchronisation",
+    "profile.truncated_trace",
+    "profile.unlaunched_kernels",
+    "profile.unpaired_collectives",
+    "profile.unreadable_trace",
+)
+
+_SIDE = "a trace, a folder of ranks, a run folder, or a saved report.json."
+
+
+def analyze(
+    ctx: Context,
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Traces, folders of ranks, or a run folder."),
+    ],
+    rows: Annotated[
+        int | None,
+        typer.Option(
+            "--rows",
+            metavar="N",
+            min=0,
+            help="Rows of each operator table to keep for a rank; 0 keeps all. By default the "
+            "ranks share 5,000.",
+        ),
+    ] = None,
+) -> Report:
+    """Say why a job is slow, from its torch.profiler traces."""
+    from .analysis import analyze_sources
+    from .sources import find_sources
+
+    return analyze_sources(ctx, find_sources(paths), rows=rows)
+
+
+def diff(
+    ctx: Context,
+    baseline: Annotated[Path, typer.Argument(metavar="A", help=f"The baseline: {_SIDE}")],
+    candidate: Annotated[Path, typer.Argument(metavar="B", help=f"The run to judge: {_SIDE}")],
+    fail_above: FailAbove = None,
+) -> Report:
+    """Compare two runs per step, and rank what explains the change."""
+    from .diff import compare
+    from .readers.baseline import read_side
+
+    return compare(read_side(ctx, baseline), read_side(ctx, candidate), fail_above)
+
+
+def memory(
+    ctx: Context,
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="PATH", help="A memory snapshot, a trace with memory events, or a folder."
+        ),
+    ],
+) -> Report:
+    """Show peak memory, what held it, growth per step and fragmentation."""
+    from .memory.report import memory_report
+    from .sources import find_sources
+
+    return memory_report(ctx, find_sources([path], snapshots=True))
+
+
+def add_commands(app: typer.Typer) -> None:
+    for function in (analyze, diff, memory):
+        command(app, function.__name__)(function)

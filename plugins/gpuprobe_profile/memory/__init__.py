@@ -1,0 +1,1 @@
+"""Peak memory, what held it, growth and fragmentation."""

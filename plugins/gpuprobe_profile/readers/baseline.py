@@ -1,0 +1,77 @@
+"""One side of a comparison, from traces or from a saved report of them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpuprobe import load_report
+from gpuprobe.errors import InputError
+from gpuprobe.inputs.streams import peek
+from gpuprobe.report import Report
+from gpuprobe.runs.folder import run_folders
+
+from ..analysis import analyze_sources
+from ..diff import Side
+from ..sources import find_sources
+
+if TYPE_CHECKING:
+    from gpuprobe import Context
+
+_SCHEMAS = ("gpuprobe.profile.analyze", "gpuprobe.profile.run", "gpuprobe.run")
+_SAVED_REPORT = re.compile(rb'"schema"\s*:\s*"gpuprobe\.')
+_HINT = "Save a baseline with `gpuprobe profile analyze PATH --report baseline.json`."
+
+
+def read_side(ctx: Context, path: Path) -> Side:
+    report = _report(ctx, path)
+    try:
+        return _side(str(path), report)
+    except (KeyError, IndexError, TypeError, ValueError):
+        raise InputError(path, "the report holds no profile to compare", hint=_HINT) from None
+
+
+def _report(ctx: Context, path: Path) -> Report:
+    if not path.is_dir() and _SAVED_REPORT.search(peek(path)):
+        return load_report(path, schema=_SCHEMAS)
+    try:
+        return analyze_sources(ctx, find_sources([path]), rows=1)
+    except InputError:
+        # A run folder's report stands in for traces that were deleted, or never in it.
+        newest = run_folders(path)[:1] if path.is_dir() else []
+        if newest and (newest[0] / "report.json").is_file() and not any(newest[0].glob("trace_*")):
+            return load_report(path, schema=_SCHEMAS)
+        raise
+
+
+def _rows(report: Report, name: str) -> list[dict[str, Any]]:
+    # `gpuprobe run` files each table under its plugin's name.
+    table = report.tables[name if name in report.tables else f"profile.{name}"]
+    return [dict(zip(table.columns, row, strict=True)) for row in table.rows()]
+
+
+def _side(name: str, report: Report) -> Side:
+    ranks = _rows(report, "ranks")
+    capture = ranks[-1]["capture"]
+    ranks = [row for row in ranks if row["capture"] == capture]
+    steps = [row for row in _rows(report, "steps") if row["capture"] == capture]
+    undisturbed = [row for row in steps if not row["disturbed"]]
+    times: dict[int, float] = {}
+    for row in undisturbed or steps:
+        times[row["step"]] = max(float(row["step_us"]), times.get(row["step"], 0))
+    return Side(
+        name=name,
+        step_times=list(times.values()),
+        span=max(float(row["span_us"]) for row in ranks),
+        costs={
+            (row["kind"], row["name"]): (float(row["count"]), float(row["time_us"]))
+            for row in _rows(report, "per_step")
+        },
+        devices=sorted({str(row["device"]) for row in ranks}),
+        world_size=max(row["world_size"] or 1 for row in ranks),
+        recorded=sorted({option for row in ranks for option in row["recorded"]}),
+        capture=capture,
+        all_disturbed=bool(steps) and not undisturbed,
+        findings=report.findings,
+    )

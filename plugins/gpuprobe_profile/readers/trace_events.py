@@ -1,0 +1,268 @@
+"""The fields of a Kineto event that are used, and their way into columns, batch by batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import trace as kinds
+from ..columns import Flags, Ints
+
+Key = TypeVar("Key", bound=Hashable)
+
+_ABSENT = msgspec.Raw(b"")
+_INSTANT, _IGNORED = 8, 9
+_CATEGORIES = {
+    kinds.OPERATOR: "cpu_op Operator",
+    kinds.ANNOTATION: "user_annotation",
+    kinds.RUNTIME: "cuda_runtime cuda_driver Runtime runtime xpu_runtime xpu_driver mtia_runtime "
+    "privateuse1_runtime privateuse1_driver",
+    kinds.FRAME: "python_function",
+    kinds.KERNEL: "kernel Kernel",
+    kinds.MEMCPY: "gpu_memcpy Memcpy",
+    kinds.MEMSET: "gpu_memset Memset",
+    kinds.DEVICE_ANNOTATION: "gpu_user_annotation",
+    _INSTANT: "cpu_instant_event",
+}
+_KIND_OF = {"": _INSTANT} | {c: kind for kind, names in _CATEGORIES.items() for c in names.split()}
+# c10::DeviceType: CPU, MKLDNN and IDEEP.
+_HOST_MEMORY = (0, 2, 5)
+# Above this a float64 cannot hold three decimals of a microsecond.
+_LAST_EXACT_US = 2.0**43
+_LAST_US = 4e15
+_LINK_MASK = 0x7FFFFFFF
+
+
+class Args(msgspec.Struct, gc=False, frozen=True):
+    external: int | None = msgspec.field(default=0, name="External id")
+    correlation: int | None = 0
+    sequence: int | None = msgspec.field(default=None, name="Sequence number")
+    forward_thread: int | None = msgspec.field(default=0, name="Fwd thread id")
+    values: msgspec.Raw = msgspec.field(default=_ABSENT, name="Concrete Inputs")
+    dtypes: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input type")
+    shapes: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Dims")
+    old_shapes: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input dims")
+    finished: bool | None = True
+    device: int | str | None = None
+    copied: int | None = msgspec.field(default=0, name="bytes")
+    collective: str | None = msgspec.field(default="", name="Collective name")
+    group: str | int | None = msgspec.field(default="", name="Process Group Name")
+    members: msgspec.Raw = msgspec.field(default=_ABSENT, name="Process Group Ranks")
+    device_type: int | None = msgspec.field(default=0, name="Device Type")
+    device_id: int | None = msgspec.field(default=0, name="Device Id")
+    address: int | None = msgspec.field(default=0, name="Addr")
+    size: int | None = msgspec.field(default=0, name="Bytes")
+    allocated: int | None = msgspec.field(default=None, name="Total Allocated")
+    reserved: int | None = msgspec.field(default=None, name="Total Reserved")
+
+
+class Event(msgspec.Struct, gc=False):
+    cat: str = ""
+    name: str = ""
+    pid: int | str | None = 0
+    tid: int | str | None = 0
+    ts: float = math.nan
+    dur: float = 0.0
+    args: Args = Args()
+
+
+class ExactEvent(Event, gc=False):
+    """For times that count from the epoch and have decimals too."""
+
+    ts: Decimal = Decimal("nan")  # type: ignore[assignment]
+
+
+class InexactTimes(Exception):
+    """The trace must be read again as `ExactEvent`."""
+
+
+class Numbering(dict[Key, int]):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: Key) -> int:
+        self[key] = number = len(self)
+        return number
+
+
+class _Memo(dict[Key, int]):
+    def __init__(self, compute: Callable[[Key], int]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: Key) -> int:
+        self[key] = value = self._compute(key)
+        return value
+
+
+class GrowingColumns:
+    """Columns that grow in place: joining parts at the end would double the memory."""
+
+    def __init__(self, **dtypes: type[np.signedinteger[Any]]) -> None:
+        self._dtypes = dtypes
+        self._data = {name: bytearray() for name in dtypes}
+
+    def extend(self, keep: Flags, **columns: Ints) -> None:
+        whole = keep.all()
+        for name, values in columns.items():
+            kept = values if whole else values[keep]
+            self._data[name] += kept.astype(self._dtypes[name], copy=False).data
+
+    def take(self) -> dict[str, Ints]:
+        return {name: np.frombuffer(self._data.pop(name), t) for name, t in self._dtypes.items()}
+
+
+def _ints(values: Sequence[int]) -> Ints:
+    try:
+        return np.fromiter(values, np.int64, len(values))
+    except OverflowError:
+        return np.array([value & (1 << 63) - 1 for value in values], np.int64)
+
+
+def _ids(numbers: dict[Key, int], keys: Iterable[Key], count: int) -> Ints:
+    return np.fromiter(map(numbers.__getitem__, keys), np.int64, count)
+
+
+def _floats(values: Sequence[float]) -> NDArray[np.float64]:
+    return np.fromiter(values, np.float64, len(values))
+
+
+def _times(events: list[Event]) -> tuple[Ints, Ints, Flags]:
+    """Starts and ends in whole nanoseconds, and whether each event has a usable time."""
+    stamps = [event.ts for event in events]
+    ts, dur = _floats(stamps), _floats([event.dur for event in events])
+    usable = (np.abs(ts) < _LAST_US) & (np.abs(dur) < _LAST_US)
+    ts[~usable] = dur[~usable] = 0
+    whole = np.floor(ts)
+    if isinstance(events[0], ExactEvent):
+        start = _ints([int(t * 1000) if ok else 0 for t, ok in zip(stamps, usable, strict=True)])
+    elif ((ts > _LAST_EXACT_US) & (ts != whole)).any():
+        raise InexactTimes
+    else:
+        start = whole.astype(np.int64) * 1000 + np.rint((ts - whole) * 1000).astype(np.int64)
+    return start, start + np.rint(np.maximum(dur, 0) * 1000).astype(np.int64), usable
+
+
+class Collector:
+    """Gathers batches of events into columns, in file order."""
+
+    def __init__(self) -> None:
+        i8, i32, i64 = np.int8, np.int32, np.int64
+        self.host = GrowingColumns(
+            start=i64, end=i64, name=i32, thread=i32, kind=i8, link=i32, inputs=i32, flags=i8,
+            external=i32,
+        )  # fmt: skip
+        self.device = GrowingColumns(
+            start=i64, end=i64, name=i32, kind=i8, link=i32, device=i32, size=i64, collective=i32
+        )
+        self.allocations = GrowingColumns(
+            time=i64, thread=i32, size=i64, address=i64, allocated=i64, reserved=i64, device=i32
+        )
+        self.out_of_memory: list[tuple[int, int, int]] = []
+        self.untimed = 0
+        self.names: Numbering[str] = Numbering()
+        self.inputs: Numbering[tuple[bytes, bytes, bytes]] = Numbering({(b"", b"", b""): 0})
+        self.collectives: Numbering[tuple[str, str, bytes]] = Numbering({("", "", b""): 0})
+        self.categories: _Memo[str] = _Memo(lambda category: _KIND_OF.get(category, _IGNORED))
+        # One file may write the same id as a number and as text.
+        threads: Numbering[str] = Numbering()
+        self._threads: _Memo[tuple[object, object]] = _Memo(lambda k: threads[f"{k[0]} {k[1]}"])
+        self._needs_values: _Memo[str] = _Memo(lambda name: "conv" in name or "attention" in name)
+
+    def add(self, batch: list[Event]) -> None:
+        by_kind: list[list[Event]] = [[] for _ in range(_IGNORED + 1)]
+        categories = self.categories
+        for event in batch:
+            by_kind[categories[event.cat]].append(event)
+        for kind, events in enumerate(by_kind[:_IGNORED]):
+            if not events:
+                continue
+            if kind == _INSTANT:
+                self._add_instants(events)
+            elif kind >= kinds.KERNEL:
+                self._add_device(kind, events)
+            else:
+                self._add_host(kind, events)
+
+    def _thread_ids(self, events: list[Event]) -> Ints:
+        return _ids(self._threads, [(event.pid, event.tid) for event in events], len(events))
+
+    def _spans(self, kind: int, events: list[Event]) -> tuple[Flags, dict[str, Ints]]:
+        start, end, usable = _times(events)
+        self.untimed += int((~usable).sum())
+        name = _ids(self.names, [event.name for event in events], len(events))
+        return usable, {"start": start, "end": end, "name": name, "kind": np.full(len(end), kind)}
+
+    def _add_host(self, kind: int, events: list[Event]) -> None:
+        usable, spans = self._spans(kind, events)
+        link = inputs = flags = external = np.zeros(len(events), np.int64)
+        if kind != kinds.FRAME:
+            args = [event.args for event in events]
+            external = _ints([a.external or 0 for a in args])
+            if kind == kinds.RUNTIME:
+                link = _ints([a.correlation or 0 for a in args])
+            else:
+                link = _ints([0 if a.sequence is None else a.sequence + 1 for a in args])
+                flags = _ints([bool(a.forward_thread) + 2 * (a.finished is False) for a in args])
+                if any(a.shapes or a.old_shapes for a in args):
+                    inputs = _ids(self.inputs, map(self._inputs_key, events), len(events))
+        self.host.extend(
+            usable,
+            **spans,
+            thread=self._thread_ids(events),
+            link=link & _LINK_MASK,
+            inputs=inputs,
+            flags=flags,
+            external=external & _LINK_MASK,
+        )
+
+    def _inputs_key(self, event: Event) -> tuple[bytes, bytes, bytes]:
+        args = event.args
+        # Scalars such as a learning rate would make every call a new key.
+        values = bytes(args.values) if self._needs_values[event.name] else b""
+        return bytes(args.shapes or args.old_shapes), bytes(args.dtypes), values
+
+    def _add_device(self, kind: int, events: list[Event]) -> None:
+        usable, spans = self._spans(kind, events)
+        args = [event.args for event in events]
+        devices = [e.pid if e.args.device is None else e.args.device for e in events]
+        collective = [
+            self.collectives[a.collective, str(a.group), bytes(a.members)] if a.collective else 0
+            for a in args
+        ]
+        self.device.extend(
+            usable,
+            **spans,
+            link=_ints([a.correlation or 0 for a in args]) & _LINK_MASK,
+            device=_ints([device if isinstance(device, int) else 0 for device in devices]),
+            size=_ints([a.copied or 0 for a in args]),
+            collective=_ints(collective),
+        )
+
+    def _add_instants(self, instants: list[Event]) -> None:
+        for failure in [event for event in instants if event.name == "[OutOfMemory]"]:
+            time, size = int(_times([failure])[0][0]), failure.args.size or 0
+            self.out_of_memory.append((time, _device_of(failure.args), size))
+        events = [event for event in instants if event.name == "[memory]"]
+        if not events:
+            return
+        time, _, usable = _times(events)
+        args = [event.args for event in events]
+        self.allocations.extend(
+            usable,
+            time=time,
+            thread=self._thread_ids(events),
+            size=_ints([a.size or 0 for a in args]),
+            address=_ints([a.address or 0 for a in args]),
+            allocated=_ints([-1 if a.allocated is None else a.allocated for a in args]),
+            reserved=_ints([-1 if a.reserved is None else a.reserved for a in args]),
+            device=_ints([_device_of(a) for a in args]),
+        )
+
+
+def _device_of(args: Args) -> int:
+    return -1 if args.device_type in _HOST_MEMORY else max(args.device_id or 0, 0)

@@ -1,0 +1,126 @@
+"""Finds the traces that a path stands for: a file, a folder of ranks, or a run folder."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuprobe.errors import InputError
+from gpuprobe.inputs.kineto import looks_like_kineto
+from gpuprobe.inputs.streams import peek
+
+if TYPE_CHECKING:
+    from gpuprobe import Run
+
+MAX_FOLDER_DEPTH = 3
+
+_JSON = re.compile(r"\.json(\.gz|\.zstd?)?$|\.trace(\.gz)?$", re.IGNORECASE)
+_PICKLE = re.compile(r"\.(pickle|pkl)(\.gz|\.zstd?)?$", re.IGNORECASE)
+_RANK = re.compile(r"rank[-_]?(\d+)", re.IGNORECASE)
+_WINDOW = re.compile(r"_window(\d+)")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One process's file, and what is known of it from outside the file.
+
+    `disturbed` holds the intervals, in that host's nanoseconds since the epoch, in which another
+    probe slowed the process.
+    """
+
+    path: Path
+    rank: int | None = None
+    label: str = ""
+    host: str = ""
+    world_size: int | None = None
+    attempt: int = 0
+    window: int = 0
+    disturbed: tuple[tuple[int, int], ...] = ()
+
+    def rank_in_name(self) -> int | None:
+        found = _RANK.search(self.path.name) or _RANK.fullmatch(self.path.parent.name)
+        return int(found[1]) if found else None
+
+
+def sources_of_run(run: Run, kind: str = "trace") -> list[Source]:
+    """The files of one kind that the run's processes have finished writing."""
+    sources = []
+    for process, path in run.files("profile", kind):
+        window = _WINDOW.search(path.name)
+        intervals = process.disturbed(by_others_than="profile")
+        sources.append(
+            Source(
+                path,
+                rank=process.rank,
+                label=process.label + (window[0] if window else ""),
+                host=process.host,
+                world_size=process.world_size,
+                attempt=process.attempt,
+                window=int(window[1]) if window else 0,
+                disturbed=tuple((each.start_ns, each.end_ns) for each in intervals),
+            )
+        )
+    return sources
+
+
+def find_sources(paths: Sequence[Path], *, snapshots: bool = False) -> list[Source]:
+    """Every trace under `paths`, once; with `snapshots`, a folder's memory snapshots if any."""
+    found: dict[str, Source] = {}
+    for path in paths:
+        for source in _in_folder(path, snapshots) if path.is_dir() else [Source(path)]:
+            found.setdefault(os.path.realpath(source.path), source)
+    return list(found.values())
+
+
+def _in_folder(folder: Path, snapshots: bool) -> list[Source]:
+    from gpuprobe.runs.raw import find_run
+
+    if run := find_run(folder, probe="profile"):
+        sources = (snapshots and sources_of_run(run, "memory_snapshot")) or sources_of_run(run)
+        if sources:
+            return sources
+        if run.live:
+            hint = "Wait until the window has been captured, or ask for one: `profile trigger`."
+            raise InputError(run.folder, "the job is running and has no trace yet", hint=hint)
+    for files in _levels(folder):
+        pickles = [file for file in files if _PICKLE.search(file.name)] if snapshots else []
+        named = [file for file in pickles if re.search("snapshot|memory", file.name, re.IGNORECASE)]
+        if chosen := named or [file for file in files if _may_be_trace(file)] or pickles:
+            return [Source(file) for file in chosen]
+    raise InputError(
+        folder,
+        f"holds no trace{' or memory snapshot' * snapshots}",
+        hint="Capture one with `gpuprobe profile run -- COMMAND...`, or name the file itself.",
+    )
+
+
+def _levels(folder: Path) -> Iterator[list[Path]]:
+    """The files in a folder, then those in its folders, and so on."""
+    folders = [folder]
+    for _ in range(MAX_FOLDER_DEPTH):
+        try:
+            entries = [e for each in folders for e in each.iterdir() if not e.name.startswith(".")]
+        except OSError as error:
+            raise InputError(error.filename, f"cannot be listed: {error.strerror}") from error
+        entries.sort(key=natural_order)
+        folders = [entry for entry in entries if entry.is_dir()]
+        yield [entry for entry in entries if not entry.is_dir()]
+
+
+def natural_order(text: object) -> list[str]:
+    """A sort key that puts rank2 before rank10."""
+    return [part.zfill(24) if part.isdigit() else part for part in re.split(r"(\d+)", str(text))]
+
+
+def _may_be_trace(file: Path) -> bool:
+    if not _JSON.search(file.name):
+        return False
+    try:
+        return looks_like_kineto(peek(file)) or ".pt.trace." in file.name
+    except InputError:
+        # A rank's empty or corrupt file must be reported, not passed over.
+        return True
