@@ -130,6 +130,7 @@ class Compute(msgspec.Struct, frozen=True, gc=False):
     gemms_by_rank: tuple[tuple[int, tuple[Gemm, ...]], ...] = ()
     duration_ns: int | None = None
     count: int = 1
+    settings: tuple[tuple[str, int | str], ...] = ()  # of an embedding lookup, as written
 
     def gemms_of(self, rank: int) -> tuple[Gemm, ...]:
         """The GEMMs that `rank` runs."""
@@ -180,6 +181,11 @@ class Op(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
         return self.dst if self.kind == "send" else self.src
 
     @property
+    def own_rank(self) -> int | None:
+        """The rank that issues a send or recv."""
+        return self.src if self.kind == "send" else self.dst
+
+    @property
     def in_bytes(self) -> int:
         return self.in_elems * DTYPE_BYTES[self.dtype]
 
@@ -193,7 +199,7 @@ class Entry(msgspec.Struct, gc=False):
 
     op: Op
     index: int  # the entry's number in its file, from 0; unique in a rank, and increasing
-    seq: int | None = None  # the number of a collective in its group; equal on all members
+    seq: int | None = None  # the op's number in its group, or a message's between its two ranks
     waits_for: int | None = None  # a wait's op, by `index`; None if that is not in the trace
     state: State = "unknown"
     start_ns: int | None = None  # from the rank's first entry
@@ -225,13 +231,15 @@ class RankTrace:
     # "running": it may issue more. "window": the trace covers only a part of its life.
     ending: Literal["exited", "failed", "stopped", "running", "window"] = "exited"
     error: str = ""  # what it raised
+    idle_ns: int = 0  # how long it is known to have lived after its last event
+    last_seen: str = ""  # the source line at which it then stood
     cut_start: bool = False  # earlier ops are lost, as in a ring buffer
     gaps: list[str] = field(default_factory=list)  # why ops may be missing from it
     # By group: the number of the last collective issued, and of the last known to be complete.
     issued: dict[str, int] = field(default_factory=dict)
     completed: dict[str, int] = field(default_factory=dict)
-    # By (group, src, dst, tag): how many sends or receives came before the first entry.
-    earlier_p2p: dict[tuple[str, int, int, int], int] = field(default_factory=dict)
+    # By (group, src, dst, tag): the number of the last send or recv, where entries are lost.
+    messages: dict[tuple[str, int, int, int], int] = field(default_factory=dict)
 
 
 @dataclass
@@ -279,21 +287,22 @@ class Trace:
         entries = [msgspec.structs.replace(entry, op=filled[entry.op]) for entry in whole.entries]
         sets = {name: frozenset(ranks) for name, ranks in members.items() if ranks is not None}
         sized.ranks = {
-            rank: replace(whole, rank=rank, entries=_own_entries(entries, rank, sets))
+            rank: replace(whole, rank=rank, entries=own_entries(entries, rank, sets))
             for rank in range(world_size)
         }
         return sized
 
 
-def _own_entries(entries: list[Entry], rank: int, sets: dict[str, frozenset[int]]) -> list[Entry]:
+def own_entries(entries: list[Entry], rank: int, sets: dict[str, frozenset[int]]) -> list[Entry]:
+    """The entries that are `rank`'s to issue. `sets` has the members of the known groups."""
     own: list[Entry] = []
     others: set[int] = set()
     for entry in entries:
         op = entry.op
         if op.kind == "wait":
             mine = entry.waits_for not in others
-        elif op.kind in P2P and (owner := op.src if op.kind == "send" else op.dst) is not None:
-            mine = owner == rank
+        elif op.kind in P2P and op.own_rank is not None:
+            mine = op.own_rank == rank
         else:
             mine = op.kind in ("init", "batch") or op.group not in sets or rank in sets[op.group]
         if mine:

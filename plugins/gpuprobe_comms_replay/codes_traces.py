@@ -1,0 +1,28 @@
+"""The finding codes of `comms record`, `comms check` and `comms convert`."""
+
+TRACE_CODES = (
+    "comms.blind_spots",
+    "comms.disturbed",
+    "comms.dtype_mismatch",
+    "comms.earlier_ops_dropped",
+    "comms.extra_collective",
+    "comms.incomplete",
+    "comms.inconclusive",
+    "comms.invalid_op",
+    "comms.missing_collective",
+    "comms.more_faults",
+    "comms.never_finished",
+    "comms.no_dump",
+    "comms.nothing_recorded",
+    "comms.op_mismatch",
+    "comms.order_mismatch",
+    "comms.partial_trace",
+    "comms.reduce_op_mismatch",
+    "comms.root_mismatch",
+    "comms.size_mismatch",
+    "comms.split_mismatch",
+    "comms.stalled_rank",
+    "comms.unchecked_ops",
+    "comms.unmatched_p2p",
+    "comms.wait_cycle",
+)

@@ -1,0 +1,92 @@
+"""Tell from the Python stack where a call comes from, and what in torch made it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import threading
+from types import FrameType
+from typing import NamedTuple
+
+_MARKERS = (
+    ("nn/parallel/distributed", "DDP"),
+    ("distributed/algorithms/ddp_comm_hooks", "DDP"),
+    ("distributed/fsdp", "FSDP"),
+    ("distributed/tensor", "DTensor"),
+    ("distributed/pipelining", "pipeline"),
+    ("distributed/checkpoint", "checkpoint"),
+    ("distributed/_functional_collectives", "functional"),
+    ("autograd/graph", "backward"),
+    ("optim/", "optimizer"),
+)
+
+
+class Site(NamedTuple):
+    """Where a call was made."""
+
+    source: str
+    markers: list[str]  # outermost first
+    api: FrameType | None  # the torch.distributed function that the caller used
+
+
+class _File(NamedTuple):
+    owner: str  # "c10d", "skip", "library" or "user"
+    name: str
+    marker: str = ""
+
+
+class Stacks:
+    """Looks at stacks, and remembers what each file is."""
+
+    def __init__(self, torch_file: str) -> None:
+        self._torch = os.path.dirname(torch_file) + os.sep
+        self._own = os.path.dirname(__file__) + os.sep
+        self._stdlib = sysconfig.get_paths()["stdlib"] + os.sep
+        self._start = os.getcwd() + os.sep
+        self._files: dict[str, _File] = {}
+
+    def here(self) -> Site:
+        """The site of the running call."""
+        site = self._walk(sys._getframe(1))
+        if site.source:
+            return site
+        # Autograd's device threads have no frame of the job's: it stands in `backward()`.
+        main = self.main_thread()
+        return Site(main.source, list(dict.fromkeys(main.markers + site.markers)), site.api)
+
+    def main_thread(self) -> Site:
+        return self._walk(sys._current_frames().get(threading.main_thread().ident or 0))
+
+    def _walk(self, frame: FrameType | None) -> Site:
+        source, api = "", None
+        markers: list[str] = []
+        while frame is not None:
+            path = frame.f_code.co_filename
+            file = self._files.get(path) or self._files.setdefault(path, self._classify(path))
+            if file.owner == "user" or (file.owner == "library" and not source):
+                line = f"{file.name}:{frame.f_lineno}"
+                name = frame.f_code.co_name
+                source = f"{source}, from {line}" if source else f"{line} in {name}"
+                if file.owner == "user":
+                    break
+            elif file.owner == "c10d" and not source:
+                api = frame
+            elif file.marker and file.marker not in markers:
+                markers.append(file.marker)
+            frame = frame.f_back
+        return Site(source, markers[::-1], api)
+
+    def _classify(self, path: str) -> _File:
+        if path.startswith(self._torch):
+            name = path[len(self._torch) :].replace(os.sep, "/")
+            if name == "distributed/distributed_c10d.py":
+                return _File("c10d", name)
+            return _File("skip", name, next((m for p, m in _MARKERS if name.startswith(p)), ""))
+        for folder in ("site-packages", "dist-packages"):
+            if folder + os.sep in path:
+                return _File("library", path.rpartition(folder + os.sep)[2])
+        generated = path.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in path
+        if generated or path.startswith((self._own, self._stdlib)) or "_gpuprobe_runtime" in path:
+            return _File("skip", path)
+        return _File("user", path.removeprefix(self._start))
