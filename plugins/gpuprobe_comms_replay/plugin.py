@@ -1,0 +1,63 @@
+"""The hooks of the `comms-replay` plugin."""
+
+from __future__ import annotations
+
+import importlib.util
+
+import typer
+
+from gpuprobe import Demo, Diagnostic, Probe, hookimpl
+
+
+@hookimpl
+def register_commands() -> dict[str, typer.Typer]:
+    from .cli import app
+
+    return {"comms": app}
+
+
+@hookimpl
+def register_probes() -> list[Probe]:
+    from .cli_traces import PROBE
+
+    return [PROBE]
+
+
+@hookimpl
+def register_finding_codes() -> list[str]:
+    from .codes_traces import TRACE_CODES
+    from .replay.codes import CODES
+
+    return [*TRACE_CODES, *CODES]
+
+
+@hookimpl
+def diagnose() -> list[Diagnostic]:
+    import torch
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        detail = "this build of torch has no torch.distributed; install one that has"
+        return [Diagnostic("comms back end", "none", detail, ok=False)]
+    cards = torch.cuda.device_count() if dist.is_nccl_available() else 0
+    if not cards:
+        why = "no card is usable" if dist.is_nccl_available() else "this torch has no NCCL"
+        return [
+            Diagnostic("comms back end", "gloo", why, ok=dist.is_gloo_available()),
+            Diagnostic("comms data check", "torch", "ranks run on the CPU"),
+        ]
+    triton = importlib.util.find_spec("triton") is not None
+    return [
+        Diagnostic("comms back end", "nccl", f"for up to {cards} local ranks, and gloo for more"),
+        Diagnostic("comms data check", "triton", "ranks run on cards")
+        if triton
+        else Diagnostic("comms data check", "torch", "Triton is not installed"),
+    ]
+
+
+@hookimpl
+def demo_commands(demo: Demo) -> list[list[str]]:
+    return [
+        ["comms", "check", str(demo.run)],
+        ["comms", "replay", str(demo.run), "--nproc", "2", "--check"],
+    ]

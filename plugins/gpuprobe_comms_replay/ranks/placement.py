@@ -1,0 +1,146 @@
+"""Decide which ranks this process starts, on which back end, and whether their memory is there."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from gpuprobe import UsageError
+
+from .job import Placement
+
+_DEFAULT_PORT = 29500
+# The variables for rank, world size, local rank and local size.
+_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_SCHEDULERS = (
+    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    tuple(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    # A batch script also has SLURM_NTASKS, but only srun's tasks are ranks.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+)
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_ASK_CARDS = (
+    "import torch, torch.distributed as d\n"
+    "n = torch.cuda.device_count() if d.is_available() and d.is_nccl_available() else 0\n"
+    "print([torch.cuda.mem_get_info(i)[0] for i in range(n)])"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankOptions:
+    """How to get ranks. With no `nproc`, the ranks of a launcher such as torchrun are joined."""
+
+    nproc: int | None = None
+    backend: Literal["gloo", "nccl"] | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    timeout_s: float = 120.0
+
+    def __post_init__(self) -> None:
+        if self.nproc is not None and self.nproc < 1:
+            raise UsageError(f"--nproc must be 1 or more, not {self.nproc}")
+        if self.backend not in (None, "gloo", "nccl"):
+            raise UsageError(f"unknown back end {self.backend!r}", hint="Use gloo or nccl.")
+        if not self.timeout_s > 0:
+            raise UsageError("--timeout must be more than 0")
+
+
+@dataclass(frozen=True)
+class Launched:
+    """What a launcher says about this process."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    address: tuple[str, int]
+
+
+def find_launcher(options: RankOptions, env: Mapping[str, str] = os.environ) -> Launched | None:
+    """This process's rank, if a launcher started one gpuprobe for each.
+
+    Schedulers leave their variables in every shell, so outside torchrun `nproc` overrides them.
+    """
+    if options.nproc is not None and "TORCHELASTIC_RUN_ID" not in env:
+        return None
+    names = next((n for n in (_TORCHRUN, *_SCHEDULERS) if n[0] in env and n[1] in env), None)
+    if names is None:
+        return None
+    rank, size = _number(env, names[0], 0), _number(env, names[1], 1)
+    if not 0 <= rank < size:
+        raise UsageError(f"{names[0]}={rank} is outside {names[1]}={size}")
+    if size == 1 and "TORCHELASTIC_RUN_ID" not in env:
+        return None
+    if options.nproc not in (None, size):
+        hint = "Leave --nproc out under torchrun."
+        raise UsageError(
+            f"--nproc is {options.nproc}, but torchrun started {size} ranks", hint=hint
+        )
+    if not (host := options.master_addr or env.get("MASTER_ADDR")):
+        raise UsageError(
+            f"this is rank {rank} of {size} ({names[0]}), but nothing says where rank 0 is",
+            hint="Pass --master-addr or set MASTER_ADDR. For local ranks, pass --nproc.",
+        )
+    port = options.master_port or _number(env, "MASTER_PORT", _DEFAULT_PORT)
+    return Launched(rank, size, _number(env, names[2], 0), _number(env, names[3], 1), (host, port))
+
+
+def _number(env: Mapping[str, str], name: str, default: int) -> int:
+    try:
+        return int(env.get(name, default))
+    except ValueError:
+        raise UsageError(f"{name} is {env[name]!r}, which is not a number") from None
+
+
+def place(world_size: int, options: RankOptions, launched: Launched | None) -> Placement:
+    """NCCL if each rank can have its own card, else gloo."""
+    cards = 0 if options.backend == "gloo" else len(free_card_bytes())
+    local_size = launched.local_size if launched else world_size
+    # A scheduler may show each task a single card, which is then its own.
+    enough = cards >= local_size or bool(launched and cards and "LOCAL_RANK" not in os.environ)
+    if options.backend == "nccl" and not enough:
+        raise UsageError(
+            f"NCCL needs a card for each of {local_size} ranks, and torch can use {cards} here",
+            hint="Pass --backend gloo to run on the CPU.",
+        )
+    backend: Literal["gloo", "nccl"] = "nccl" if enough else "gloo"
+    if launched:
+        ranks, local_ranks = (launched.rank,), (launched.local_rank,)
+        return Placement(world_size, ranks, local_ranks, local_size, backend, launched.address)
+    everyone = tuple(range(world_size))
+    return Placement(world_size, everyone, everyone, world_size, backend)
+
+
+@functools.cache
+def free_card_bytes() -> tuple[int, ...]:
+    """The free memory of each card that NCCL can use. Another process asks, and takes its context
+    with it when it ends."""
+    if not any(map(os.path.exists, _DRIVER_FILES)):
+        return ()
+    asked = subprocess.run([sys.executable, "-P", "-c", _ASK_CARDS], capture_output=True, text=True)
+    if asked.returncode:
+        cause = (asked.stderr.strip().splitlines() or ["no message"])[-1]
+        raise UsageError(f"the cards cannot be used: {cause}", hint="Pass --backend gloo.")
+    return tuple(json.loads(asked.stdout.splitlines()[-1]))
+
+
+def free_host_bytes() -> int:
+    """The memory that new processes can take, within a container's limit."""
+    free = psutil.virtual_memory().available
+    group = Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        limit = int((group / "memory.max").read_text())
+        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
+    return free

@@ -1,0 +1,60 @@
+"""A rank's background thread: it shows that the process is alive, and ends it with its watcher."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import threading
+import time
+
+import torch.distributed as dist
+
+from . import board
+
+_BEAT_S = 0.2
+_SHARE_S = 1.0
+
+
+class Pulse(threading.Thread):
+    """Under a launcher each rank has its own board, so progress also travels through the store.
+
+    A rank that waits while others work is then not taken for hung, and when all stand still each
+    watcher can tell which rank is to blame.
+    """
+
+    def __init__(self, rows: list[memoryview], rank: int, timeout_s: float) -> None:
+        super().__init__(daemon=True)
+        self._rows, self._rank = rows, rank
+        self._period = min(_SHARE_S, timeout_s / 5)
+
+    def run(self) -> None:
+        row = self._rows[self._rank]
+        # The watcher never writes, so the pipe becomes readable only when it closes.
+        while not select.select([0], [], [], _BEAT_S)[0]:
+            row[board.BEATS] += 1
+        os._exit(0)
+
+    def share(self, store: dist.Store) -> None:
+        """Start to exchange progress with the other ranks."""
+        threading.Thread(target=self._exchange, args=(store,), daemon=True).start()
+
+    def _exchange(self, store: dist.Store) -> None:
+        row = self._rows[self._rank]
+        others = [rank for rank in range(len(self._rows)) if rank != self._rank]
+        keys = [f"at/{rank}" for rank in others]
+        mine: tuple[int, ...] = ()
+        moves = 0
+        with contextlib.suppress(RuntimeError):  # the store is gone; the watcher will say why
+            while others:
+                store.set(f"at/{self._rank}", row[: board.PID].hex())
+                before, mine = mine, board.progress(row)
+                earlier, moves = moves, store.add("moves", int(mine != before))
+                if moves != earlier:
+                    self._rows[others[0]][board.TICKS] += 1
+                elif store.check(keys):
+                    for rank, text in zip(others, store.multi_get(keys), strict=True):
+                        cells = memoryview(bytes.fromhex(text.decode())).cast("q")
+                        self._rows[rank][: board.TICKS] = cells[: board.TICKS]
+                        self._rows[rank][board.BEATS] = cells[board.BEATS]
+                time.sleep(self._period)
