@@ -1,0 +1,43 @@
+"""The hooks of the `profile` plugin."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gpuprobe import Demo, Diagnostic, Probe, hookimpl
+
+from . import capture_codes, cli_analysis
+from .cli import PROBE, app
+
+if TYPE_CHECKING:
+    import typer
+
+
+@hookimpl
+def register_commands() -> dict[str, typer.Typer]:
+    return {"profile": app}
+
+
+@hookimpl
+def register_probes() -> list[Probe]:
+    return [PROBE]
+
+
+@hookimpl
+def register_finding_codes() -> list[str]:
+    return [*capture_codes.FINDING_CODES, *cli_analysis.FINDING_CODES]
+
+
+@hookimpl
+def diagnose() -> list[Diagnostic]:
+    import torch
+
+    activities = sorted(a.name.lower() for a in torch.profiler.supported_activities())
+    blind = torch.cuda.is_available() and "cuda" not in activities
+    detail = "torch cannot trace this GPU: check that its CUPTI or roctracer library is installed"
+    return [Diagnostic("profiler", ", ".join(activities), detail if blind else "", ok=not blind)]
+
+
+@hookimpl
+def demo_commands(demo: Demo) -> list[list[str]]:
+    return [["profile", "analyze", str(demo.run)]]

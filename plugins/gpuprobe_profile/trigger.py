@@ -22,6 +22,7 @@ from gpuprobe.runs.stored import check_format
 from . import windows
 from .probe.on_demand import (
     HEARTBEAT_S,
+    LEAD_S,
     REQUEST,
     REQUEST_FORMAT,
     STANDBY_FOLDER,
@@ -73,6 +74,7 @@ def trigger(
         "window": number,
         "steps": steps,
         "duration_s": duration_s,
+        "start": time.time() + LEAD_S,
         "until": time.time() + timeout_s,
         **whereabouts(),
     }

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import devices, quiet, threads, trace_file
@@ -31,6 +32,15 @@ class _Own(threading.local):
 
 #: Set while this thread starts or stops a `Capture`, to tell it from the job's own profiler.
 own_call = _Own()
+
+
+@contextlib.contextmanager
+def _as_own_call() -> Iterator[None]:
+    own_call.active = True
+    try:
+        yield
+    finally:
+        own_call.active = False
 
 
 class Capture:
@@ -61,6 +71,7 @@ class Capture:
         self.all_threads = all_threads
         self.owner = threading.get_ident()
         self.started_ns = self.stopped_ns = 0
+        self._prepared = False
         self._marker: Any = None
         self._unfinished: str | None = None
         self._distributed: dict[str, Any] | None = None
@@ -76,24 +87,28 @@ class Capture:
             experimental_config=config,
         )
 
-    def start(self) -> None:
+    def prepare(self) -> None:
+        """The slow part of starting: on a GPU, loading CUPTI. `stop` must follow in any case."""
         self._distributed = devices.distributed_info(self._torch)
         _keep_cupti_for_graphs(self._torch)
         end_stale_spans(self._torch)
-        own_call.active = True
-        try:
-            with quiet.kineto_log_off(), contextlib.ExitStack() as stack:
-                if not threads.on_main_thread():
-                    stack.enter_context(quiet.chatter_dropped())
-                self.profile._prepare_trace()
+        with _as_own_call(), quiet.kineto_log_off(), contextlib.ExitStack() as stack:
+            if not threads.on_main_thread():
+                stack.enter_context(quiet.chatter_dropped())
+            self.profile._prepare_trace()
+        self._prepared = True
+
+    def start(self) -> None:
+        if not self._prepared:
+            self.prepare()
+        self.owner = threading.get_ident()
+        with _as_own_call():
             self.profile._start_trace()
-            self.started_ns = time.time_ns()
-        finally:
-            own_call.active = False
+        self.started_ns = time.time_ns()
 
     @property
     def sees_this_thread(self) -> bool:
-        return self.all_threads or threading.get_ident() == self.owner
+        return self.all_threads or not self.started_ns or threading.get_ident() == self.owner
 
     @property
     def in_step(self) -> bool:
@@ -116,7 +131,8 @@ class Capture:
     def stop(self, about: dict[str, Any], *, synchronize: bool = True) -> None:
         """Stop recording. `about` goes into the trace's header."""
         self._unfinished = self._marker.name if self._marker is not None else None
-        own_call.active = True
+        if not self.started_ns:
+            self.start()
         try:
             # A device that has failed raises here. What was recorded until then is still wanted.
             with contextlib.suppress(RuntimeError, AttributeError):
@@ -131,15 +147,15 @@ class Capture:
             self._add_header(about)
         finally:
             self.profile.use_device = None  # or it would synchronise, asked or not
-            try:
+            Capture.may_have_left_spans = True
+            with _as_own_call():
                 self.profile.__exit__(None, None, None)
-            finally:
-                own_call.active = False
-                self._marker = None
-                Capture.may_have_left_spans = True
+            self._marker = None
 
     def mute_in_child(self) -> None:
         """After a fork: record no more. A data-loader worker would otherwise grow for ever."""
+        if not self.started_ns:
+            return
         if self.sees_this_thread:
             self._mute()
         if self.detail.stack:

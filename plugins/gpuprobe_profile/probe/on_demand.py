@@ -23,6 +23,8 @@ REQUEST_FORMAT = "gpuprobe.profile.request/1"
 STANDBY_FOLDER = os.path.join("job", "profile-standby")
 STANDBY_FORMAT = "gpuprobe.profile.standby/1"
 HEARTBEAT_S = 10.0
+#: A request starts this long after it is sent, which is more than a tick.
+LEAD_S = 0.3
 # Hosts' clocks differ, and a request that has only just run out does no harm.
 _CLOCK_SLACK_S = 60.0
 
@@ -96,12 +98,18 @@ class OnDemand(Session):
             self._publish(number, "idle")
         else:
             self._publish(number, "waiting")
-            try:
-                self.start(Plan(None, request["steps"], request["duration_s"], number))
-            except Exception as error:
-                self._finish()
-                self._publish(number, "failed", str(error))
-                raise
+            # Processes see the request at different ticks, but their windows should coincide.
+            wait_s = min(max(request["start"] - time.time(), 0), LEAD_S)
+            plan = Plan(None, request["steps"], request["duration_s"], number)
+            self.after(wait_s, lambda: self._begin(plan))
+
+    def _begin(self, plan: Plan) -> None:
+        try:
+            self.start(plan)
+        except Exception as error:
+            self._finish()
+            self._publish(plan.number, "failed", str(error))
+            raise
 
     def _withdraw(self, plan: Plan) -> None:
         """The trigger has stopped waiting. Save what there is."""

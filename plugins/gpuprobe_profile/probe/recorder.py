@@ -70,15 +70,17 @@ class Recorder:
 
     def _reset(self) -> None:
         self.window: Window | None = None
+        self._prepared: Capture | None = None
         self.saved: Window | None = None
         self._history: AllocatorHistory | None = None
+        self._prepared_ns = 0
         self._has_snapshot = False
         self._disturbed: list[tuple[str, int, int]] = []
         self._packer: threading.Thread | None = None
 
     def after_fork(self) -> None:
-        if self.window is not None:
-            self._inherited = self.window.capture
+        if running := self.window.capture if self.window else self._prepared:
+            self._inherited = running
             self._inherited.mute_in_child()
         self._reset()
         # Muting does not reach allocation events. A device's profiler is unsafe to touch here.
@@ -95,24 +97,40 @@ class Recorder:
         # The autograd engine restores the thread's state after each node, the profiler included.
         return bool(self._torch._C._current_graph_task_id() != -1)
 
-    def open(self, kind: str, number: int, device: str | None, *, all_threads: bool) -> Window:
-        began_ns = time.time_ns()
-        self.drop_inherited()
+    def prepare(self, device: str | None, *, all_threads: bool) -> Capture:
+        """Get ready for a window. Done a step ahead, it keeps that cost out of the first step."""
         if not threads.on_main_thread() or self._in_backward():
             all_threads = True
         elif self._detail.memory:
             all_threads = False
-        self.record_allocations(device)
+        ready = self._prepared
+        if ready and (ready.device, ready.all_threads) == (device, all_threads):
+            return ready
+        self.unprepare()
+        self.drop_inherited()
+        self._prepared_ns = time.time_ns()
         try:
-            capture = Capture(self._torch, self._detail, device, all_threads=all_threads)
-            capture.start()
+            ready = Capture(self._torch, self._detail, device, all_threads=all_threads)
+            ready.prepare()
         except (RuntimeError, AssertionError) as error:
             if device is None:
                 raise
             self._runtime.warn(f"cannot profile {device} ({error}), so only the CPU is profiled")
-            capture = Capture(self._torch, self._detail, None, all_threads=all_threads)
-            capture.start()
-        self._disturbed.append(("profiler start", began_ns, capture.started_ns))
+            return self.prepare(None, all_threads=all_threads)
+        self._prepared = ready
+        return ready
+
+    def unprepare(self) -> None:
+        prepared, self._prepared = self._prepared, None
+        if prepared is not None:
+            prepared.stop({}, synchronize=False)
+
+    def open(self, kind: str, number: int, device: str | None, *, all_threads: bool) -> Window:
+        capture = self.prepare(device, all_threads=all_threads)
+        self._prepared = None
+        self.record_allocations(device)
+        capture.start()
+        self._disturbed.append(("profiler start", self._prepared_ns, capture.started_ns))
         self.window = Window(capture, kind, number)
         return self.window
 

@@ -15,12 +15,14 @@ from . import devices, threads, watches
 from .recorder import FALLBACK, STEPS, Window
 from .session import Plan, Session
 
-FIRST_OPERATORS_S = 3.0
-FIRST_STEPS_S = 10.0
-# Python frames come by the million while a model loads or compiles.
-FIRST_STEPS_WITH_STACK_S = 3.0
-# Saving claims a rank. A process that has none may be about to get one, or to start the workers.
-_WAIT_FOR_RANK_S = 5.0
+# The fallbacks' limits, without and with stacks. Python frames come by the million while a model
+# loads or compiles.
+FIRST_OPERATORS_S = {False: 3.0, True: 1.0}
+FIRST_STEPS_S = {False: 10.0, True: 3.0}
+_MAX_PAUSES_FOR_IMPORTS = 3
+# The first operators are kept unsaved for this long. Steps usually follow, and saving claims a
+# rank, which the process may be about to get or to leave to its workers.
+_HOLD_S = 5.0
 # How long --exit-after waits for a first step: in a job without a model, and in one with.
 PATIENCE_S, PATIENCE_WITH_MODEL_S = 10.0, 600.0
 _PLAIN_MODULE_LEVEL = 1
@@ -34,7 +36,8 @@ class Scheduled(Session):
         settings = self.settings
         self._wanted = Plan(settings["skip"], settings["steps"], settings["duration_s"])
         self._level = 0
-        self._forked = False
+        self._pauses = 0
+        self._forked = self._paused = False
         self._inherited_rank = "RANK" in os.environ
         self._held: Window | None = None
         self._quiet_since = time.monotonic()
@@ -87,10 +90,27 @@ class Scheduled(Session):
         self._awake = True
         if self.selected and not (self.recorder.saved or self._is_bystander()):
             self.recorder.record_allocations(device)
+        self._capture_first_operators(device)
+
+    def _capture_first_operators(self, device: str | None = None) -> None:
         if self.settings["fallback"] and self._level == 0 and not self._is_bystander():
-            window = self.open(FALLBACK, FIRST_OPERATORS_S, device)
+            window = self.open(FALLBACK, FIRST_OPERATORS_S[self.settings["stack"]], device)
             if window is not None:
                 window.begin_step(0)
+
+    def _pause_for_imports(self) -> None:
+        """Tracing every Python call of an import costs many seconds, and shows no operator."""
+        importing = threads.main_thread_imports()
+        if importing and self.recorder.window and self._pauses < _MAX_PAUSES_FOR_IMPORTS:
+            self._pauses += not self._paused
+            self._paused = True
+            self.close("time")
+        elif self._paused and not importing:
+            self._paused = False
+            if self.settings["memory"]:
+                self.on_main(self._capture_first_operators)
+            else:
+                self._capture_first_operators()
 
     def _start_clock(self) -> None:
         self.stop_listening()
@@ -112,8 +132,9 @@ class Scheduled(Session):
     def _level_up(self, step: Any) -> None:
         self._level = step.level
         self.plan = self._wanted
+        self.recorder.unprepare()
         window = self.recorder.window
-        limit_s = FIRST_STEPS_WITH_STACK_S if self.settings["stack"] else FIRST_STEPS_S
+        limit_s = FIRST_STEPS_S[self.settings["stack"]]
         if window is not None and step.midway and window.level == 0:
             # No module was called, so only this capture has the start of the first step.
             window.level = step.level
@@ -137,9 +158,6 @@ class Scheduled(Session):
 
     # ---- Closed windows
 
-    def on_open(self, window: Window) -> None:
-        self._held = None
-
     def on_closed(self, window: Window) -> None:
         self._quiet_since = time.monotonic()
         complete = window.kind != FALLBACK and window.ended_by in ("steps", "time")
@@ -149,9 +167,10 @@ class Scheduled(Session):
         try:
             if not self._worth_saving(window):
                 self._saved(final)
-            elif window.level == 0 and window.kind == FALLBACK and self.rank is None:
+            elif window.level == 0 and window.kind == FALLBACK:
                 self._held = window
             else:
+                self._held = None
                 self.recorder.save(window, lambda _: self._saved(final), inline=self.ending)
                 self.note_own_profiler()
         finally:
@@ -211,8 +230,10 @@ class Scheduled(Session):
                 return
         if self._level == 0:
             self._has_workers = self._has_workers or _has_child_workers()
+            if self.settings["stack"] and self.settings["fallback"]:
+                self._pause_for_imports()
         quiet_s = time.monotonic() - self._quiet_since
-        if self._held and not self._is_launcher() and quiet_s > _WAIT_FOR_RANK_S:
+        if self._held and quiet_s > _HOLD_S and not (self._is_launcher() or self.recorder.window):
             self._save_held()
         steps_are_sure = self._level > 0 and self.runtime.steps.source != "module"
         patience_s = PATIENCE_WITH_MODEL_S if self._has_model else PATIENCE_S

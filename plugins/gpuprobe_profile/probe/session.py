@@ -124,7 +124,7 @@ class Session:
         if plan is None or plan.skip is not None or plan.steps or self.recorder.window:
             return
         if self.settings["memory"] and not threads.on_main_thread() and self.works_on_main():
-            self._on_main(self._open_if_timed)
+            self.on_main(self._open_if_timed)
         else:
             self.open(TIME, plan.duration_s, devices.device_available(self.torch))
 
@@ -134,9 +134,7 @@ class Session:
 
     def open(self, kind: str, limit_s: float | None, device: str | None = None) -> Window | None:
         """Open a window, unless something stands in the way for now."""
-        if self.plan is None or self.recorder.window or self._own_profiler_runs or self.ending:
-            return None
-        if not self.selected or devices.capturing_graph(self.torch):
+        if self.plan is None or not self._may_open():
             return None
         device = device or devices.device_in_use(self.torch)
         # Where no step says which thread does the work, all of them are watched.
@@ -145,6 +143,11 @@ class Session:
         self.limit(window, limit_s)
         self.on_open(window)
         return window
+
+    def _may_open(self) -> bool:
+        if self.recorder.window or self._own_profiler_runs or self.ending:
+            return False
+        return self.selected and not devices.capturing_graph(self.torch)
 
     def limit(self, window: Window, seconds: float | None) -> None:
         """Close `window` after `seconds` from now, if it is still open."""
@@ -167,9 +170,11 @@ class Session:
         """Close the open window. Returns false where that had to be left to the main thread."""
         window = self.recorder.window
         if window is None:
+            if ended_by != "better_steps":
+                self.recorder.unprepare()
             return True
         if not self.recorder.can_close() or devices.capturing_graph(self.torch):
-            self._on_main(functools.partial(self._close_if_open, window, ended_by))
+            self.on_main(functools.partial(self._close_if_open, window, ended_by))
             return False
         if self._timer is not None:
             self._timer.cancel()
@@ -183,7 +188,7 @@ class Session:
         if self.recorder.window is window:
             self.close(ended_by)
 
-    def _on_main(self, action: Callable[[], None]) -> None:
+    def on_main(self, action: Callable[[], None]) -> None:
         self._for_main = action
         if self._main_call is None:
             self._main_call = threads.MainThreadCall(self.entry(self._run_for_main))
@@ -232,6 +237,8 @@ class Session:
         if due and (window is None or window.kind != STEPS) and self.close("better_steps"):
             window = self.open(STEPS, plan.duration_s)
             self.runtime.steps.keep_phase = opened_by_end and window is not None
+        elif number + 1 == plan.skip and self._may_open():
+            self.recorder.prepare(devices.device_in_use(self.torch), all_threads=False)
         if window is not None and window is self.recorder.window:
             window.level = step.level
             window.begin_step(number)

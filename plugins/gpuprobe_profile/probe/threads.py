@@ -16,6 +16,14 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def main_thread_imports() -> bool:
+    """Whether the main thread is in the middle of an import."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame is not None
+
+
 class MainThreadCall:
     """Runs a callback on the main thread, between two bytecodes, without using a signal."""
 
