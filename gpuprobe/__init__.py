@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from gpuprobe.launch.bootstrap._gpuprobe_runtime.runtime import Runtime
     from gpuprobe.launch.cli import job_command
     from gpuprobe.report import Chart, Check, Finding, Report, Series, Table
-    from gpuprobe.runs.raw import Process, Run
+    from gpuprobe.runs.events import read_events
+    from gpuprobe.runs.raw import Process, Run, find_run
     from gpuprobe.sinks import write_report
 
 __all__ = [
@@ -41,9 +42,11 @@ __all__ = [
     "Table",
     "UsageError",
     "command",
+    "find_run",
     "hookimpl",
     "job_command",
     "load_report",
+    "read_events",
     "write_report",
 ]
 
@@ -59,7 +62,8 @@ __getattr__ = lazy_exports(
         "launch.bootstrap._gpuprobe_runtime.runtime": ["Runtime"],
         "launch.cli": ["job_command"],
         "report": ["Chart", "Check", "Finding", "Report", "Series", "Table"],
-        "runs.raw": ["Process", "Run"],
+        "runs.events": ["read_events"],
+        "runs.raw": ["Process", "Run", "find_run"],
         "sinks": ["write_report"],
     },
 )

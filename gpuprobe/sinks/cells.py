@@ -9,8 +9,12 @@ from typing import Any
 
 from gpuprobe.report import Report, Table, unit_of
 
-# Numbers that name something take no thousands separator.
 _NAMING = ("rank", "pid", "id", "index", "line", "seq", "step", "port", "code", "seed", "offset")
+
+
+def is_identifier(name: str) -> bool:
+    """Whether a column's numbers name things, and so take no thousands separator."""
+    return name.replace(".", "_").rpartition("_")[2] in _NAMING
 
 
 def exact(value: Any) -> str:
@@ -33,7 +37,7 @@ def readable(value: Any, name: str = "") -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int):
-        return str(value) if name.replace(".", "_").rpartition("_")[2] in _NAMING else f"{value:,}"
+        return str(value) if is_identifier(name) else f"{value:,}"
     if isinstance(value, float) and math.isfinite(value):
         size = abs(value)
         if size and not 1e-3 <= size < 1e15:

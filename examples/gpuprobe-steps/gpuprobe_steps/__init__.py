@@ -1,0 +1,1 @@
+"""An example gpuprobe plugin, which times the steps of a job."""
