@@ -1,0 +1,111 @@
+"""Whether a file holds the trace that it should: in totals, and request by request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuprobe_trace_prep.arrays import Ints, batches
+from gpuprobe_trace_prep.cache import reused_tokens
+from gpuprobe_trace_prep.prefixes import Prefixes, reblock
+from gpuprobe_trace_prep.traffic import SECOND, Trace
+
+Measures = dict[str, int | float | None]
+
+#: Times that were written as floats may be off by this much.
+TOLERANCE_NS = 1
+
+
+def measure(trace: Trace) -> Measures:
+    """The rows of the fidelity table. A measure is None where the trace lacks its column."""
+    trace, _ = trace.in_arrival_order()
+    gaps = np.diff(trace.times()) / SECOND if trace.arrival_ns is not None else np.empty(0)
+    turns = None if trace.sessions is None else np.bincount(trace.session_numbers())
+    prompts = int(trace.input_tokens.sum())
+    reused = trace.prefixes and int(reused_tokens(trace.prefixes, trace.input_tokens).sum())
+    return {
+        "requests": len(trace),
+        "input_tokens": prompts,
+        "output_tokens": int(trace.output_tokens.sum()),
+        "duration_s": None if trace.arrival_ns is None else int(np.ptp(trace.times())) / SECOND,
+        "gap_mean_s": round(float(gaps.mean()), 9) if len(gaps) else None,
+        "gap_p50_s": round(float(np.percentile(gaps, 50)), 9) if len(gaps) else None,
+        "gap_p99_s": round(float(np.percentile(gaps, 99)), 9) if len(gaps) else None,
+        "sessions": None if turns is None else len(turns),
+        "multi_turn_sessions": None if turns is None else int(np.count_nonzero(turns > 1)),
+        "block_size": trace.prefixes and trace.prefixes.block_size,
+        "reused_tokens": reused,
+        "prefix_reuse_pct": None if reused is None else 100 * reused / max(prompts, 1),
+    }
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One aspect of the output. `loss` is "" when it is as it should be."""
+
+    aspect: str
+    loss: str
+
+
+def compare(expected: Trace, found: Trace, *, shared_tails: bool) -> list[Verdict]:
+    """Compare what the input and options call for with what the output file holds."""
+    if len(expected) != len(found):
+        loss = f"the output has {len(found):,} requests, where {len(expected):,} are due"
+        common = slice(min(len(expected), len(found)))
+        differs = expected.input_tokens[common] != found.input_tokens[common]
+        first = int(differs.argmax()) if differs.any() else common.stop
+        return [Verdict("requests", f"{loss}; they part at request {first + 1:,}")]
+    return [Verdict("requests", ""), *_compare_rows(expected, found, shared_tails)]
+
+
+def _differing(what: str, due: Ints, found: Ints, tolerance: int = 0, unit: int = 1) -> str:
+    rows = np.flatnonzero(np.abs(due - found) > tolerance)
+    if not len(rows):
+        return ""
+    has, wants = (int(v[rows[0]]) / unit if unit > 1 else int(v[rows[0]]) for v in (found, due))
+    return (
+        f"{what} differs in {len(rows):,} of {len(due):,} requests: "
+        f"request {rows[0] + 1:,} has {has}, where {wants} is due"
+    )
+
+
+def _compare_rows(expected: Trace, found: Trace, shared_tails: bool) -> Iterator[Verdict]:
+    prompts = _differing("the prompt length", expected.input_tokens, found.input_tokens)
+    yield Verdict("input tokens", prompts)
+    outputs = _differing("the output length", expected.output_tokens, found.output_tokens)
+    yield Verdict("output tokens", outputs)
+    times = _differing("the arrival (s)", expected.times(), found.times(), TOLERANCE_NS, SECOND)
+    yield Verdict("arrival times", times)
+    if expected.sessions is not None:
+        loss = _differing("the session", expected.session_numbers(), found.session_numbers())
+        yield Verdict("sessions", loss and f"{loss} (numbered as they first appear)")
+    if expected.prefixes and not found.prefixes:
+        yield Verdict("prefix reuse", "the output has no block ids")
+    elif expected.prefixes and found.prefixes and not prompts:
+        loss = _prefix_loss(expected.prefixes, found.prefixes, found.input_tokens, shared_tails)
+        yield Verdict("prefix reuse", loss)
+
+
+def _same_tree(a: Prefixes, b: Prefixes) -> bool:
+    return np.array_equal(a.leaves, b.leaves) and np.array_equal(a.tree.parents, b.tree.parents)
+
+
+def _prefix_loss(expected: Prefixes, found: Prefixes, lengths: Ints, shared_tails: bool) -> str:
+    size = expected.block_size
+    if found.block_size != size:
+        return f"the output's blocks have {found.block_size} tokens, where {size} are due"
+    if _same_tree(expected, found):
+        return ""
+    found = reblock(found, lengths, lengths, size, share_tails=shared_tails)
+    if _same_tree(expected, found):
+        return ""
+    counts = expected.counts(lengths)
+    for rows in batches(counts):
+        due, has = (p.tree.paths(p.leaves[rows], counts[rows]) for p in (expected, found))
+        if (differs := due != has).any():
+            ends = np.cumsum(counts[rows])
+            request = rows.start + int(np.searchsorted(ends, differs.argmax(), side="right"))
+            return f"from request {request + 1:,} on, the block ids share other prefixes"
+    return "the block ids share other prefixes"

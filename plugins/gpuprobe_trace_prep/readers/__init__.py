@@ -1,0 +1,1 @@
+"""Files into traces, all-reduce timings and model sizes."""

@@ -1,0 +1,65 @@
+"""Lists of block ids or token ids, in any spelling, as 64-bit keys that never were floats."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuprobe.inputs.streams import decode_text
+from gpuprobe_trace_prep import kernels
+from gpuprobe_trace_prep.arrays import Ints
+from gpuprobe_trace_prep.readers.cells import BadValue, exact_id, shown
+from gpuprobe_trace_prep.readers.rows import IdLists
+
+
+def parse_lists(text: bytes, offsets: Ints, *, integers: bool) -> IdLists:
+    """The lists in the cells of `text` that `offsets` bound."""
+    ids = np.empty(len(text) // 2 + len(offsets), np.uint64)
+    counts = np.empty(len(offsets) - 1, np.int64)
+    ids = ids[: kernels.backend.parse_ids(text, offsets, ids, counts)]
+    unusual = np.flatnonzero(counts < 0)
+    if not len(unusual):
+        return IdLists(ids, counts)
+    cells = [decode_text(text[offsets[row] : offsets[row + 1]]) for row in unusual]
+    rest = from_values([_items(cell) for cell in cells], integers=integers)
+    counts[unusual] = 0
+    ids = np.insert(ids, np.repeat(np.cumsum(counts)[unusual], rest.counts), rest.ids)
+    counts[unusual] = rest.counts
+    return IdLists(ids, counts, {int(unusual[i]): why for i, why in rest.problems.items()})
+
+
+def _items(cell: str) -> Any:
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        value = cell
+    return re.findall(r"[^\s,|;'\"\[\]()]+", value) if isinstance(value, str) else value
+
+
+def from_values(rows: Sequence[Any], *, integers: bool) -> IdLists:
+    """The lists in decoded values. None is an empty list."""
+    ids: list[int] = []
+    counts, problems = np.zeros(len(rows), np.int64), {}
+    for index, row in enumerate(rows):
+        items = row if isinstance(row, list) else [] if row is None else [row]
+        try:
+            ids += [_key(item, integers) for item in items]
+            counts[index] = len(items)
+        except BadValue as error:
+            problems[index] = str(error)
+    return IdLists(np.array(ids, np.uint64), counts, problems)
+
+
+def _key(item: Any, integers: bool) -> int:
+    value = exact_id(item)
+    if isinstance(value, int) and -(1 << 63) <= value < 1 << 64:
+        return value % (1 << 64)
+    if value is None or integers:
+        raise BadValue(f"holds {shown(item)}, which is not {'a token id' if integers else 'an id'}")
+    digest = hashlib.blake2b(str(value).encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little")

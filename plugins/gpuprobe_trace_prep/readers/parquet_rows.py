@@ -1,0 +1,87 @@
+"""Parquet: what `trace prepare` writes, or any other table."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from gpuprobe.errors import InputError
+from gpuprobe.files import PathLike
+from gpuprobe.inputs.streams import local_path
+from gpuprobe.runs.stored import check_format
+from gpuprobe_trace_prep.readers.id_lists import from_values
+from gpuprobe_trace_prep.readers.rows import IdLists, RowBatch
+from gpuprobe_trace_prep.readers.table_rows import lists_in_text
+from gpuprobe_trace_prep.stored import PARQUET_BLOCK_SIZE_KEY, PARQUET_FORMAT, PARQUET_FORMAT_KEY
+
+_BATCH_ROWS = 4096
+
+
+@contextlib.contextmanager
+def _naming(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(path, f"cannot be read as Parquet: {error}") from error
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _text(column: pa.Array) -> pa.Array:
+    if pa.types.is_timestamp(column.type) and column.type.tz:
+        column = column.cast(pa.timestamp(column.type.unit))  # Stored as UTC already.
+    return pc.fill_null(column.cast(pa.string()), "")
+
+
+def _lists(column: pa.Array, integers: bool) -> IdLists:
+    if not _is_list(column.type):
+        return lists_in_text(_text(column), integers=integers)
+    items = column.flatten()
+    if items.null_count or not pa.types.is_integer(items.type):
+        return from_values(column.to_pylist(), integers=integers)
+    counts = pc.fill_null(pc.list_value_length(column), 0).to_numpy()
+    return IdLists(items.to_numpy().astype(np.uint64), counts.astype(np.int64))
+
+
+class ParquetRows:
+    """See `Rows`."""
+
+    kind: Literal["json", "table", "parquet"] = "parquet"
+    place = "row"
+    commas_separate = True
+
+    def __init__(self, path: PathLike) -> None:
+        self._path = path
+        with _naming(path):
+            self._file = pq.ParquetFile(local_path(path), pre_buffer=False)
+            schema = self._file.schema_arrow
+            metadata = schema.metadata or {}
+            self.block_size = int(metadata.get(PARQUET_BLOCK_SIZE_KEY, 0)) or None
+        if stored := metadata.get(PARQUET_FORMAT_KEY):
+            check_format(Path(path), {"format": stored.decode(errors="replace")}, PARQUET_FORMAT)
+        self.names = list(schema.names)
+        self.list_names = {column.name for column in schema if _is_list(column.type)}
+        self.units = {c.name: c.type.unit for c in schema if pa.types.is_duration(c.type)}
+        self.ignored: Counter[str] = Counter()
+
+    def batches(self, cells: Sequence[str], lists: dict[str, bool]) -> Iterator[RowBatch]:
+        first = 1
+        with _naming(self._path):
+            for batch in self._file.iter_batches(_BATCH_ROWS, columns=[*cells, *lists]):
+                yield RowBatch(
+                    np.arange(first, first + len(batch), dtype=np.int64),
+                    {name: _text(batch[name]) for name in cells},
+                    {name: _lists(batch[name], lists[name]) for name in lists},
+                    {},
+                )
+                first += len(batch)

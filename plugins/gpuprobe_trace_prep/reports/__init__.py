@@ -1,0 +1,1 @@
+"""One module for each command: it reads, computes and returns the Report."""

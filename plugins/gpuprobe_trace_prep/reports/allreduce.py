@@ -1,0 +1,129 @@
+"""`trace allreduce`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gpuprobe.report import Chart, Check, Finding, Report, Series, Table
+from gpuprobe_trace_prep import consumers, stored
+from gpuprobe_trace_prep.allreduce import write_profile
+from gpuprobe_trace_prep.readers.timings import TIME_COLUMN, Timing, Timings
+from gpuprobe_trace_prep.reports.reading import counted
+
+#: The simulators fit their model by cross-validation, with this many folds by default.
+_FOLDS = 10
+
+
+def allreduce_report(
+    paths: Sequence[Path],
+    output: Path,
+    devices_per_node: int | None,
+    workers: int | None,
+    *,
+    force: bool,
+) -> Report:
+    """Write the network profile, and say what the simulators will make of it."""
+    _, sources, rows = write_profile(paths, output, devices_per_node, workers, force=force)
+    groups: dict[tuple[int, int], list[Timing]] = {}
+    for row in rows:
+        groups.setdefault((row.num_workers, row.devices_per_node), []).append(row)
+    sizes = ", ".join(dict.fromkeys(str(count) for count, _ in groups))
+    report = Report(
+        "gpuprobe.trace.allreduce/1",
+        f"Wrote {counted(len(rows), 'all-reduce time')} for {sizes} workers",
+        {
+            "input_format": ", ".join(dict.fromkeys(source.format for source in sources)),
+            "rows": len(rows),
+            "statistic": " and ".join(dict.fromkeys(source.statistic for source in sources)),
+        },
+        files={"all_reduce": str(output), "manifest": str(stored.manifest_path(output))},
+    )
+    report.findings += [*_source_findings(sources), *_loader_findings(rows, groups)]
+    found = {finding.code for finding in report.findings}
+    report.checks += [
+        Check(name, code not in found, codes=(code,))
+        for name, code in {
+            "the measurements are sound": "trace.doubtful_timings",
+            "the simulators load every row": "trace.multi_node_unused",
+            "Frontier uses every size": "trace.sizes_ignored",
+        }.items()
+    ]
+    report.tables["groups"] = _groups_table(groups)
+    report.tables["rows"] = Table.from_rows(
+        Timing._fields, (row._asdict() for row in rows), title="The rows written", brief=[]
+    )
+    series = [
+        Series(
+            f"{count} workers, {per_node} a node",
+            [row.size for row in group if row.size],
+            [row.time_ms for row in group if row.size],
+        )
+        for (count, per_node), group in groups.items()
+    ]
+    report.charts.append(Chart("line", "All-reduce time", series, "bytes", "ms", False, True, True))
+    consumers.add_flags(report, consumers.allreduce_flags(output))
+    return report
+
+
+def _groups_table(groups: dict[tuple[int, int], list[Timing]]) -> Table:
+    rows = [
+        {
+            "num_workers": count,
+            "devices_per_node": per_node,
+            "rows": len(group),
+            "min_bytes": group[0].size,
+            "max_bytes": group[-1].size,
+            "min_ms": min(row.time_ms for row in group),
+            "max_ms": max(row.time_ms for row in group),
+        }
+        for (count, per_node), group in groups.items()
+    ]
+    note = "Both simulators fit a model to these times, so neither returns them exactly."
+    return Table.from_rows(list(rows[0]), rows, title="The profile", note=note)
+
+
+def _source_findings(sources: Sequence[Timings]) -> Iterator[Finding]:
+    if any(source.statistic == "mean" for source in sources):
+        yield Finding(
+            "trace.mean_as_median",
+            "info",
+            f"nccl-tests gives the mean time (out of place), not the median. It was written to "
+            f"{TIME_COLUMN}, the only column that the simulators read.",
+        )
+    for source in sources:
+        for doubt in dict.fromkeys(source.doubts):
+            yield Finding("trace.doubtful_timings", "warning", f"{source.file}: {doubt}.")
+    if others := sum(source.other_collectives for source in sources):
+        message = f"Left out {counted(others, 'row')} of other collectives."
+        yield Finding("trace.other_collectives", "info", message)
+
+
+def _loader_findings(
+    rows: Sequence[Timing], groups: dict[tuple[int, int], list[Timing]]
+) -> Iterator[Finding]:
+    limit = consumers.FRONTIER_MAX_ALLREDUCE_BYTES
+    if large := sum(row.size > limit for row in rows):
+        yield Finding(
+            "trace.sizes_ignored",
+            "warning",
+            f"Frontier ignores measured times above {limit:,} bytes and uses a formula there: "
+            f"that is {large:,} of these {len(rows):,} rows. Vidur uses them all.",
+            "Set --vidur_cc_backend_config_intra_node_bandwidth_gbps to what you measured.",
+        )
+    if spread := sum(row.devices_per_node != row.num_workers for row in rows):
+        yield Finding(
+            "trace.multi_node_unused",
+            "warning",
+            f"{spread:,} of {len(rows):,} rows span several nodes. Both simulators load only rows "
+            "whose devices_per_node equals num_workers.",
+            "To make them use these times anyway, set --devices-per-node to the number of workers.",
+        )
+    if few := [str(count) for (count, _), group in groups.items() if len(set(group)) < _FOLDS]:
+        yield Finding(
+            "trace.few_sizes",
+            "warning",
+            f"There are fewer than {_FOLDS} distinct rows for {', '.join(few)} workers, and the "
+            f"simulators fit their model by {_FOLDS}-fold cross-validation.",
+            "Measure more sizes, or lower their k_fold_cv_splits option.",
+        )

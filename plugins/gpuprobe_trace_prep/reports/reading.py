@@ -1,0 +1,121 @@
+"""Reading a command's input, and telling what was noticed on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpuprobe.context import Context
+from gpuprobe.report import Check, Finding, Report, Table
+from gpuprobe_trace_prep.readers.requests import read_trace
+from gpuprobe_trace_prep.settings import Reading
+from gpuprobe_trace_prep.traffic import BadRow, Source, Trace
+
+
+def counted(count: int, noun: str) -> str:
+    """ "1 request" or "2 requests"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def load(
+    ctx: Context,
+    path: Path,
+    reading: Reading,
+    *,
+    timed: bool = True,
+    token_block_size: int | None = None,
+) -> tuple[Trace, Source]:
+    """`read_trace`, with progress."""
+    with ctx.progress(f"Reading {path.name}") as progress:
+        return read_trace(
+            path, reading, timed=timed, token_block_size=token_block_size, advance=progress.advance
+        )
+
+
+def add_source_notes(report: Report, trace: Trace, source: Source, reordered: int) -> None:
+    """Add what was left out of the input, moved or assumed."""
+    report.findings += _left_out(source)
+    report.findings += _assumed(trace, source, reordered)
+    skipped = f"{counted(source.bad_rows, 'row')} skipped"
+    report.checks.append(Check("input rows", not source.bad_rows, skipped, ("trace.bad_rows",)))
+    if source.bad_rows:
+        report.summary["bad_rows"] = source.bad_rows
+        cut = source.bad_rows > len(source.bad_examples)
+        report.tables["bad_rows"] = Table.from_rows(
+            BadRow._fields,
+            (row._asdict() for row in source.bad_examples),
+            title="Rows that were skipped",
+            note=f"The first {len(source.bad_examples):,} of {source.bad_rows:,}." if cut else "",
+        )
+    if source.columns:
+        report.tables["columns"] = Table(
+            {"field": list(source.columns), "column": list(source.columns.values())},
+            title="Columns that were read",
+            brief=None if source.format == "table" else [],
+        )
+
+
+def _left_out(source: Source) -> Iterator[Finding]:
+    if source.bad_rows:
+        first = source.bad_examples[0]
+        yield Finding(
+            "trace.bad_rows",
+            "warning",
+            f"Skipped {counted(source.bad_rows, 'bad row')}. "
+            f"The first is {first.place}: {f'{first.field} {first.problem}'.strip()}.",
+        )
+    if source.ignored_lines:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in source.ignored_lines.items())
+        yield Finding("trace.lines_ignored", "info", f"Lines that hold no request: {kinds}.")
+    unused = {
+        "conversations that never reach an answer": source.unanswered_conversations,
+        "answers that open a conversation, and so have no prompt": source.unprompted_answers,
+        "images and other parts without text": source.parts_without_text,
+    }
+    if any(unused.values()):
+        kinds = "; ".join(f"{kind}: {count:,}" for kind, count in unused.items() if count)
+        yield Finding("trace.chat_parts_unused", "info", f"Not counted, in the chat log: {kinds}.")
+
+
+def _assumed(trace: Trace, source: Source, reordered: int) -> Iterator[Finding]:
+    if reordered:
+        yield Finding(
+            "trace.reordered",
+            "info",
+            f"Sorted by arrival: {counted(reordered, 'request')} stood after a later one in the "
+            "file. Requests with the same time keep their order.",
+        )
+    if source.missing_parents:
+        yield Finding(
+            "trace.missing_parents",
+            "info",
+            f"The file names {counted(source.missing_parents, 'parent')} that it does not hold. "
+            "The descendants of each stay together, in a session named after it.",
+        )
+    if trace.prefixes and source.block_size_inferred:
+        yield Finding(
+            "trace.block_size_inferred",
+            "info",
+            f"The number of ids in each row shows blocks of {trace.prefixes.block_size} tokens.",
+            "Pass --block-size if that is wrong.",
+        )
+    if source.tokenizer and source.tokenizer["chat_template"] == "none":
+        yield Finding(
+            "trace.no_chat_template",
+            "info",
+            "Prompts are the messages joined by newlines. A real chat template adds a few tokens "
+            "to each message.",
+            "Pass a model's folder as --tokenizer, or --chat-template chatml|FILE.",
+        )
+
+
+def chaining_findings(trace: Trace) -> Iterator[Finding]:
+    """Say so when the source's ids could not have been used as they are."""
+    if trace.prefixes and (reused := trace.prefixes.tree.reused_ids()):
+        size = trace.prefixes.tree.size
+        yield Finding(
+            "trace.ids_chained",
+            "info",
+            f"The file's block ids recur after different prefixes, so they were chained first: "
+            f"{size - reused:,} raw ids stand for {size:,} distinct blocks.",
+        )

@@ -1,0 +1,97 @@
+"""What the user chose. A manifest stores both classes, so that a check can repeat the work."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from gpuprobe.errors import UsageError
+
+Target: TypeAlias = Literal["vidur", "frontier", "mooncake", "parquet"]
+Rule: TypeAlias = Literal["prefix", "engine", "flat"]
+TimeUnit: TypeAlias = Literal["ns", "us", "ms", "s", "min", "h", "d"]
+DateOrder: TypeAlias = Literal["dmy", "mdy", "ymd"]
+DecimalMark: TypeAlias = Literal["point", "comma"]
+TooLong: TypeAlias = Literal["drop", "clip"]
+
+#: The block size of vLLM and of both simulators.
+ENGINE_BLOCK_SIZE = 16
+MAX_BLOCK_SIZE = 1 << 24
+#: For a prompt or an output.
+MAX_TOKENS = (1 << 31) - 1
+DEFAULT_RATE = 1.0
+DEFAULT_THINK_TIME_S = 10.0
+
+
+def _check_range(flag: str, value: float | None, low: float, high: float = math.inf) -> None:
+    if value is not None and not (math.isfinite(value) and low <= value <= high):
+        limits = f"{low:,} or more" if high == math.inf else f"from {low:,} to {high:,}"
+        raise UsageError(f"{flag} must be {limits}, not {value}")
+
+
+def parse_columns(pairs: Collection[str]) -> dict[str, str]:
+    """The mapping that `--column FIELD=NAME` options give."""
+    if wrong := [pair for pair in pairs if "=" not in pair]:
+        raise UsageError(f"--column takes FIELD=NAME, such as time=created_at, not {wrong[0]!r}")
+    return {key.strip(): name.strip() for key, _, name in (p.partition("=") for p in pairs)}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read the input. None leaves the choice to the file."""
+
+    columns: dict[str, str] = field(default_factory=dict)
+    time_unit: TimeUnit | None = None
+    date_order: DateOrder | None = None
+    decimal: DecimalMark | None = None
+    block_size: int | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    skip_bad_rows: bool = False
+
+    def __post_init__(self) -> None:
+        _check_range("--block-size", self.block_size, 1, MAX_BLOCK_SIZE)
+
+
+@dataclass(frozen=True)
+class Shaping:
+    """What to keep of a trace, and how to write it."""
+
+    format: Target
+    start_s: float | None = None
+    end_s: float | None = None
+    drop_failed: bool = False
+    max_tokens: int | None = None
+    too_long: TooLong = "drop"
+    sample: float | None = None
+    seed: int = 0
+    limit: int | None = None
+    speedup: float | None = None
+    rate: float | None = None
+    think_time_s: float | None = None
+    output_block_size: int | None = None
+    session_ids: bool = False
+
+    def __post_init__(self) -> None:
+        _check_range("--start", self.start_s, 0, 10**9)
+        _check_range("--end", self.end_s, 0, 10**9)
+        _check_range("--max-tokens", self.max_tokens, 2, MAX_TOKENS)
+        _check_range("--sample", self.sample, 1e-9, 1)
+        _check_range("--seed", self.seed, 0, (1 << 63) - 1)
+        _check_range("--limit", self.limit, 1)
+        _check_range("--speedup", self.speedup, 1e-9)
+        _check_range("--rate", self.rate, 1e-9)
+        _check_range("--think-time", self.think_time_s, 0, 10**6)
+        _check_range("--output-block-size", self.output_block_size, 1, MAX_BLOCK_SIZE)
+        if self.speedup and self.rate:
+            raise UsageError("--speedup and --rate both set the pace; give one of them")
+        if self.end_s is not None and self.end_s <= (self.start_s or 0):
+            raise UsageError("--end must come after --start")
+        if self.too_long == "clip" and self.max_tokens is None:
+            raise UsageError("--too-long clip needs --max-tokens")
+        if self.output_block_size and self.format == "vidur":
+            raise UsageError("--output-block-size does not apply: a Vidur trace has no blocks")
+        if self.session_ids and self.format != "mooncake":
+            raise UsageError("--session-ids applies to --format mooncake only")
