@@ -39,10 +39,9 @@ def readable(value: Any, name: str = "") -> str:
     if isinstance(value, int):
         return str(value) if is_identifier(name) else f"{value:,}"
     if isinstance(value, float) and math.isfinite(value):
-        size = abs(value)
-        if size and not 1e-3 <= size < 1e15:
+        if value and not 1e-3 <= abs(value) < 1e15:
             return f"{value:.3g}"
-        return f"{value:,.0f}" if size >= 1000 else f"{value:.4g}"
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     return exact(value)
 
 
@@ -51,10 +50,15 @@ def readable_summary(value: Any, name: str) -> str:
     text = readable(value, name)
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         if unit_of(name) == "bytes" and value >= 1 << 20:
-            return f"{text} ({_scaled(value, 1024, ('B', 'KiB', 'MiB', 'GiB', 'TiB'))})"
+            return f"{text} ({size(value)})"
         if unit_of(name) == "us" and value >= 10_000:
             return f"{text} ({duration(value)})"
     return text
+
+
+def size(count: float) -> str:
+    """A number of bytes in the unit that suits it."""
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 
 
 def duration(microseconds: float) -> str:
