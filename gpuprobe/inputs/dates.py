@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gpuprobe.inputs.arrow import scalar, to_numpy
 from gpuprobe.inputs.numbers import LIMIT, Ambiguous
 
 DateOrder: TypeAlias = Literal["dmy", "mdy", "ymd"]
@@ -37,7 +38,7 @@ def looks_like_dates(cells: pa.Array) -> bool:
         r"\d:\d\d|\d[-/]\d+[-/]\d|\d\.\d\d?\.\d|\d[ -][A-Za-z]{3,}[ ,-]+\d|^[A-Za-z]{3,} \d+,? \d"
     )
     dates = pc.sum(pc.match_substring_regex(head, shape)).as_py() or 0
-    return bool(2 * dates > (pc.sum(pc.not_equal(head, "")).as_py() or 0))
+    return bool(2 * dates > (pc.sum(pc.not_equal(head, scalar(""))).as_py() or 0))
 
 
 def to_instants(
@@ -53,7 +54,7 @@ def to_instants(
             pc.cast(
                 cells[:1], pa.timestamp("ns", zone)
             )  # A cast that fails still reads every cell.
-            iso = pc.cast(pc.cast(cells, pa.timestamp("ns", zone)), pa.int64()).to_numpy()
+            iso = to_numpy(cells.cast(pa.timestamp("ns", zone)).cast(pa.int64()))
             too_far = np.abs(iso) >= LIMIT
             return np.where(too_far, 0, iso), too_far
     dates: dict[str, int] = {}

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gpuprobe.inputs.arrow import scalar, to_arrow, to_numpy
+
 #: Values stay below this, so that the difference of any two fits in 64 bits.
 LIMIT = 1 << 62
 
@@ -36,10 +38,6 @@ class Ambiguous(Exception):
         self.row, self.text = row, text
 
 
-def _mask(flags: pa.Array) -> NDArray[np.bool_]:
-    return np.array(flags.to_numpy(zero_copy_only=False), np.bool_)
-
-
 def decimal_mark(
     fractional: Iterable[pa.Array], whole: Iterable[pa.Array], *, commas_separate: bool
 ) -> str:
@@ -50,10 +48,10 @@ def decimal_mark(
     votes = {".": 0, ",": 0}
     doubt: Ambiguous | None = None
     for cells, is_whole in [*((c, False) for c in fractional), *((c, True) for c in whole)]:
-        rows = np.flatnonzero(_mask(pc.match_substring_regex(cells, "[.,]")))
-        marked = cells.take(rows)
-        two_ways = _mask(pc.match_substring_regex(marked, _TWO_WAYS))
-        for text in marked.filter(~two_ways)[:1000].to_pylist():
+        rows = np.flatnonzero(to_numpy(pc.match_substring_regex(cells, "[.,]")))
+        marked = cells.take(to_arrow(rows))
+        two_ways = to_numpy(pc.match_substring_regex(marked, _TWO_WAYS))
+        for text in marked.filter(to_arrow(~two_ways))[:1000].to_pylist():
             fitting = [mark for mark in votes if parse_number(text, mark) is not None]
             if len(fitting) == 1:
                 votes[fitting[0]] += 1
@@ -88,23 +86,26 @@ def to_integers(
     """
     factor = scale or 1
     values = np.zeros(len(cells), np.int64)
-    done = _mask(pc.ascii_is_decimal(cells)) & _mask(pc.less(pc.binary_length(cells), 19))
-    values[done] = pc.cast(cells.filter(done), pa.int64()).to_numpy()
+    done = to_numpy(pc.ascii_is_decimal(cells)) & (to_numpy(pc.binary_length(cells)) < 19)
+    values[done] = to_numpy(cells.filter(to_arrow(done)).cast(pa.int64()))
     fractions = np.zeros(len(cells), np.int64)
     if not done.all():
         tail = "0*" if scale is None else r"\d{0,30}"
-        plain = _mask(pc.match_substring_regex(cells, rf"^\d{{1,18}}[{mark}]{tail}$"))
-        parts = pc.split_pattern(cells.filter(plain), mark)
-        values[plain] = pc.cast(pc.list_element(parts, 0), pa.int64()).to_numpy()
+        plain = to_numpy(pc.match_substring_regex(cells, rf"^\d{{1,18}}[{mark}]{tail}$"))
+        parts = pc.split_pattern(cells.filter(to_arrow(plain)), mark).flatten()
+        before = np.arange(0, len(parts), 2)
+        values[plain] = to_numpy(parts.take(to_arrow(before)).cast(pa.int64()))
         # A fraction below 1 keeps 15 digits in a float, which is more than any scale asks for.
-        below_one = pc.binary_join_element_wise("0.", pc.list_element(parts, 1), "0", "")
-        fractions[plain] = np.rint(pc.cast(below_one, pa.float64()).to_numpy() * factor)
+        below_one = pc.binary_join_element_wise(
+            scalar("0"), parts.take(to_arrow(before + 1)), scalar(".")
+        )
+        fractions[plain] = np.rint(to_numpy(below_one.cast(pa.float64())) * factor)
         done |= plain
     bad = values >= LIMIT // factor
     values[bad] = 0
     values = values * factor + fractions
     rest = np.flatnonzero(~done)
-    for row, text in zip(rest.tolist(), cells.take(rest).to_pylist(), strict=True):
+    for row, text in zip(rest.tolist(), cells.take(to_arrow(rest)).to_pylist(), strict=True):
         number = parse_number(text, mark)
         if number is None or abs(number * factor) >= LIMIT or (scale is None and number % 1):
             bad[row] = True

@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 
 from gpuprobe.errors import InputError
 from gpuprobe.files import PathLike
+from gpuprobe.inputs.arrow import scalar, strings
 from gpuprobe.inputs.names import column_key, split_unit
 from gpuprobe.inputs.streams import open_text
 
@@ -35,7 +36,7 @@ _BATCH_CHARS = 1 << 22
 _SEPARATORS = (",", ";", "\t", "|", " ")
 _TOTAL = r"(?:grand )?(?:totals?|sum|summe|gesamt)\b"
 _TOTAL_CELL = re.compile(rf"{_TOTAL}:?", re.IGNORECASE)
-_RULE_CELL = re.compile(r":?(?:-{3,}|={3,}):?|")
+_RULE_CELL = re.compile(r":?(?:--+|==+):?|:-:|")
 _UNIT_CELL = re.compile(
     r"[(\[]?(-*|[mnuµμ]?s|(?:milli|micro|nano)?sec(?:ond)?s?|min|h|tok(?:en)?s?|count|bytes|id|#|%)"
     r"[)\]]?",
@@ -147,10 +148,10 @@ class TableReader:
             int(name): pc.utf8_trim_whitespace(table[name].combine_chunks())
             for name in table.column_names
         }
-        odd = rf"^(?:$|[#`]|:?[-=]{{3}}|\x{{feff}}|{_TOTAL})"
+        odd = rf"^(?:$|[#`]|:?[-=][-=:]|\x{{feff}}|{_TOTAL})"
         if (
             pc.any(pc.match_substring_regex(cells[0], odd, ignore_case=True)).as_py()
-            or pc.any(pc.equal(cells[0], self.names[0])).as_py()
+            or pc.any(pc.equal(cells[0], scalar(self.names[0]))).as_py()
         ):
             return None
         lines = np.arange(first, first + count, dtype=np.int64)
@@ -169,7 +170,7 @@ class TableReader:
             rows.pop()
         return Batch(
             np.array([line for line, _ in rows], np.int64),
-            [pa.array([cells[index] for _, cells in rows], pa.string()) for index in columns],
+            [strings(cells[index] for _, cells in rows) for index in columns],
             np.array([any(cells[width:]) for _, cells in rows], np.bool_),
         )
 

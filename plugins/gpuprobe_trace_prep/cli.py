@@ -53,7 +53,7 @@ def _reading_options(
         _option(
             "--tokenizer",
             "PATH|NAME",
-            "For chat logs: a tokenizer.json, a model's folder, or its name on the Hugging Face hub.",
+            "For chat logs: a tokenizer.json, a model's folder, or its Hugging Face name.",
         ),
     ] = None,
     chat_template: Annotated[

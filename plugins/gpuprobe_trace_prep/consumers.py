@@ -30,7 +30,7 @@ def _longest(trace: Trace) -> int:
 
 def trace_flags(trace: Trace, target: Target, path: Path) -> dict[str, str]:
     """The flags with which each consumer of the file takes it unchanged."""
-    size = trace.prefixes and trace.prefixes.block_size
+    size = trace.block_size
     if target == "parquet":
         return {}
     if target == "mooncake":

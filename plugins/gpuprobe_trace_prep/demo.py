@@ -12,7 +12,8 @@ _SYSTEM_BLOCKS = 12
 
 def write_demo_trace(path: Path, sessions: int = 150) -> None:
     """Chats in Bailian's layout, which share one of three system prompts and grow by turns."""
-    draw, rows = random.Random(0), []
+    draw = random.Random(0)
+    rows: list[tuple[object, str]] = []
     new_ids = itertools.count(3 * _SYSTEM_BLOCKS)
     start = 0.0
     for _ in range(sessions):

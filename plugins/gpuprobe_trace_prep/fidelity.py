@@ -24,7 +24,9 @@ def measure(trace: Trace) -> Measures:
     gaps = np.diff(trace.times()) / SECOND if trace.arrival_ns is not None else np.empty(0)
     turns = None if trace.sessions is None else np.bincount(trace.session_numbers())
     prompts = int(trace.input_tokens.sum())
-    reused = trace.prefixes and int(reused_tokens(trace.prefixes, trace.input_tokens).sum())
+    reused = (
+        int(reused_tokens(trace.prefixes, trace.input_tokens).sum()) if trace.prefixes else None
+    )
     return {
         "requests": len(trace),
         "input_tokens": prompts,
@@ -35,7 +37,7 @@ def measure(trace: Trace) -> Measures:
         "gap_p99_s": round(float(np.percentile(gaps, 99)), 9) if len(gaps) else None,
         "sessions": None if turns is None else len(turns),
         "multi_turn_sessions": None if turns is None else int(np.count_nonzero(turns > 1)),
-        "block_size": trace.prefixes and trace.prefixes.block_size,
+        "block_size": trace.block_size,
         "reused_tokens": reused,
         "prefix_reuse_pct": None if reused is None else 100 * reused / max(prompts, 1),
     }

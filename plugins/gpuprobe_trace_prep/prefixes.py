@@ -40,7 +40,7 @@ class PrefixTree:
         return self._parents[: self.size]
 
     def insert(self, ids: Keys, counts: Ints, below: Nodes | None = None) -> Nodes:
-        """Add rows of ids, from the root or `below` these nodes, and return each one's last node."""
+        """Add rows of ids, from the root or `below` these nodes; return each one's last node."""
         self._reserve(len(ids), len(counts))
         leaves = np.full(len(counts), -1, np.int32) if below is None else below.copy()
         self.size = kernels.backend.insert(

@@ -35,6 +35,11 @@ class Trace:
     def __len__(self) -> int:
         return len(self.input_tokens)
 
+    @property
+    def block_size(self) -> int | None:
+        """The tokens in a block, for a trace that has block ids."""
+        return self.prefixes.block_size if self.prefixes else None
+
     def times(self) -> Ints:
         """`arrival_ns`, or zeros for a trace that has none."""
         return np.zeros(len(self), np.int64) if self.arrival_ns is None else self.arrival_ns

@@ -102,4 +102,4 @@ def think_times(trace: Trace) -> Floats:
     if trace.elapsed_ns is not None:
         elapsed = trace.elapsed_ns[order[:-1]]
         gaps, follows = np.maximum(gaps - elapsed, 0), follows & (elapsed >= 0)
-    return gaps[follows] / SECOND
+    return np.asarray(gaps[follows] / SECOND)

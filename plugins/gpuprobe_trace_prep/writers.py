@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
+from gpuprobe.inputs.arrow import scalar, strings, to_arrow
 from gpuprobe_trace_prep.arrays import Ints, batches, positions, starts_of
 from gpuprobe_trace_prep.settings import Target
 from gpuprobe_trace_prep.stored import PARQUET_BLOCK_SIZE_KEY, PARQUET_FORMAT, PARQUET_FORMAT_KEY
@@ -41,8 +43,13 @@ def _batches(trace: Trace) -> Iterator[tuple[slice, Trace]]:
         yield rows, trace.take(rows)
 
 
-def _digits(values: Ints) -> pa.Array:
-    return pa.array(values).cast(pa.string())
+def _joined(*pieces: str | pa.Array) -> pa.Array:
+    columns = (scalar(piece) if isinstance(piece, str) else piece for piece in pieces)
+    return pc.binary_join_element_wise(*columns, scalar(""))
+
+
+def _digits(values: NDArray[Any]) -> pa.Array:
+    return to_arrow(values).cast(pa.string())
 
 
 def _decimals(nanoseconds: Ints, places: int, *, point: bool) -> pa.Array:
@@ -50,17 +57,17 @@ def _decimals(nanoseconds: Ints, places: int, *, point: bool) -> pa.Array:
     whole, fraction = np.divmod(nanoseconds, 10**places)
     digits = pc.ascii_rtrim(pc.ascii_lpad(_digits(fraction), places, "0"), "0")
     if point:
-        return pc.binary_join_element_wise(_digits(whole), pc.ascii_rpad(digits, 1, "0"), ".")
-    return pc.ascii_rtrim(pc.binary_join_element_wise(_digits(whole), digits, "."), ".")
+        return _joined(_digits(whole), ".", pc.ascii_rpad(digits, 1, "0"))
+    return pc.ascii_rtrim(_joined(_digits(whole), ".", digits), ".")
 
 
 def _lists(items: pa.Array, counts: Ints) -> pa.Array:
     offsets = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
-    return pa.ListArray.from_arrays(pa.array(offsets), items)
+    return pa.ListArray.from_arrays(to_arrow(offsets), items)
 
 
 def _lines(*pieces: str | pa.Array) -> bytes:
-    lines = pc.binary_join_element_wise(*pieces, "\n", "")
+    lines = _joined(*pieces, "\n")
     _, offsets, text = lines.buffers()
     return bytes(text[: int(np.frombuffer(offsets, np.int32)[len(lines)])])
 
@@ -80,12 +87,12 @@ def _frontier_ids(trace: Trace, block_size: int, first_unused: int) -> pa.Array:
     starts = starts_of(counts)
     starts[empty] = len(ids) + np.arange(len(empty))
     ids = np.concatenate([ids, first_unused + empty])[np.repeat(starts, kept) + positions(kept)]
-    cells = pc.binary_join(_lists(_digits(ids), kept), "|")
+    cells = pc.binary_join(_lists(_digits(ids), kept), scalar("|"))
     # Without a bar, a column of single ids is read as numbers, and Frontier's loader fails.
-    return pc.if_else(pa.array(kept == 1), pc.binary_join_element_wise(cells, "", "|"), cells)
+    return pc.if_else(to_arrow(kept == 1), _joined(cells, "|"), cells)
 
 
-def _integer_sessions(trace: Trace, sessions: Ints) -> Ints | np.ndarray[Any, np.dtype[np.uint64]]:
+def _integer_sessions(trace: Trace, sessions: Ints) -> NDArray[Any]:
     """The source's own ids where they are 64-bit integers, and one apiece for requests in none."""
     names = [name for name in trace.session_names if isinstance(name, int)]
     low, high = min(names, default=0), max(names, default=0)
@@ -109,7 +116,7 @@ def _csv(trace: Trace) -> Iterator[bytes]:
         pieces = [_decimals(part.times(), 9, point=True)]
         pieces += [",", _digits(part.input_tokens), ",", _digits(part.output_tokens)]
         if sessions is not None:
-            pieces += [",", pa.array(sessions[rows]).cast(pa.string())]
+            pieces += [",", _digits(sessions[rows])]
         if blocks := part.prefixes:
             pieces += [",", _frontier_ids(part, blocks.block_size, blocks.tree.size + rows.start)]
         yield _lines(*pieces, ",integer" if needs_text else "")
@@ -117,39 +124,44 @@ def _csv(trace: Trace) -> Iterator[bytes]:
 
 def _mooncake(trace: Trace) -> Iterator[bytes]:
     names = () if trace.sessions is None else trace.session_names
-    members = pa.array([*(f', "session_id": {json.dumps(str(name))}' for name in names), ""])
+    members = strings([*(f', "session_id": {json.dumps(str(name))}' for name in names), ""])
     for _, part in _batches(trace):
         pieces = ['{"timestamp": ', _decimals(part.times(), 6, point=False)]
         pieces += [', "input_length": ', _digits(part.input_tokens)]
         pieces += [', "output_length": ', _digits(part.output_tokens)]
         if part.prefixes:
             ids, counts = _all_ids(part)
-            pieces += [', "hash_ids": [', pc.binary_join(_lists(_digits(ids), counts), ", "), "]"]
+            pieces += [
+                ', "hash_ids": [',
+                pc.binary_join(_lists(_digits(ids), counts), scalar(", ")),
+                "]",
+            ]
         if part.sessions is not None:
-            pieces.append(members.take(pa.array(part.sessions % len(members))))
+            pieces.append(members.take(to_arrow(part.sessions % len(members))))
         yield _lines(*pieces, "}")
 
 
 def _parquet_tables(trace: Trace) -> Iterator[pa.Table]:
     names = list(trace.session_names)
     if all(isinstance(name, int) and -(1 << 63) <= name < 1 << 63 for name in names):
-        labels = pa.array([*names, None], pa.int64())
+        labels = to_arrow(np.array(names, np.int64))
     else:
-        labels = pa.array([*(str(n).encode(errors="replace") for n in names), None], pa.string())
+        labels = strings(map(str, names))
+    labels = pa.concat_arrays([labels, pa.nulls(1, labels.type)])
     metadata = {PARQUET_FORMAT_KEY: PARQUET_FORMAT}
     if trace.prefixes:
         metadata[PARQUET_BLOCK_SIZE_KEY] = str(trace.prefixes.block_size)
     for _, part in _batches(trace):
         columns = {
-            "arrival_ns": pa.array(part.times()),
-            "input_tokens": pa.array(part.input_tokens),
-            "output_tokens": pa.array(part.output_tokens),
+            "arrival_ns": to_arrow(part.times()),
+            "input_tokens": to_arrow(part.input_tokens),
+            "output_tokens": to_arrow(part.output_tokens),
         }
         if part.sessions is not None:
-            columns["session_id"] = labels.take(pa.array(part.sessions % len(labels)))
+            columns["session_id"] = labels.take(to_arrow(part.sessions % len(labels)))
         if part.prefixes:
             ids, counts = _all_ids(part)
-            columns["block_ids"] = _lists(pa.array(ids), counts)
+            columns["block_ids"] = _lists(to_arrow(ids), counts)
         yield pa.Table.from_arrays(list(columns.values()), list(columns), metadata=metadata)
 
 

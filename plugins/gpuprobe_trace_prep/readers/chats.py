@@ -21,7 +21,9 @@ from gpuprobe_trace_prep.traffic import BadRow, Source, Trace
 
 _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"),
-    "function_call": "assistant", "human": "user", "observation": "tool",
+    "function_call": "assistant",
+    "human": "user",
+    "observation": "tool",
 }
 _BATCH_TURNS = 256
 

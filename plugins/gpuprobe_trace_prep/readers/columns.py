@@ -20,8 +20,13 @@ from gpuprobe_trace_prep.settings import MAX_TOKENS, Reading
 from gpuprobe_trace_prep.traffic import SECOND
 
 NANOSECONDS = {
-    "ns": 1, "us": 10**3, "ms": 10**6, "s": SECOND,
-    "min": 60 * SECOND, "h": 3600 * SECOND, "d": 86400 * SECOND,
+    "ns": 1,
+    "us": 10**3,
+    "ms": 10**6,
+    "s": SECOND,
+    "min": 60 * SECOND,
+    "h": 3600 * SECOND,
+    "d": 86400 * SECOND,
 }
 _UNIT_WORDS = {
     "ns": r"ns|nanos(ec(ond)?s?)?",
@@ -84,11 +89,11 @@ class Columns:
         return field in self._cells
 
     def _text(self, field: str) -> Any:
-        import pyarrow as pa
+        from gpuprobe.inputs.arrow import strings
 
         cells = self._cells[field]
         if isinstance(cells, list) and field not in self._texts:
-            self._texts[field] = pa.array([_as_text(value) for value in cells], pa.string())
+            self._texts[field] = strings(map(_as_text, cells))
         return self._texts.get(field, cells)
 
     def _fault(self, field: str, rows: Mask, expected: str) -> None:
@@ -217,5 +222,5 @@ class Columns:
 
 def _as_text(value: Any) -> str:
     if isinstance(value, str):
-        return value.strip().encode(errors="replace").decode()
+        return value.strip()
     return "" if value is None else repr(value) if type(value) in (int, float) else shown(value)

@@ -41,7 +41,7 @@ def _spans_lines(head: bytes) -> bool:
     found = _FIRST_OBJECT.match(head)
     if _ARRAY.match(head) or not found:
         return True
-    first, second, *_ = [*found[1].splitlines(), b"{"]
+    first, second = [*bytes(found[1]).splitlines(), b"{"][:2]
     return not first.rstrip(b", \t").endswith(b"}") and second.lstrip()[:1] in (b'"', b"}")
 
 

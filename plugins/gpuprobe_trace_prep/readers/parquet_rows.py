@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from gpuprobe.errors import InputError
 from gpuprobe.files import PathLike
+from gpuprobe.inputs.arrow import scalar, to_numpy
 from gpuprobe.inputs.streams import local_path
 from gpuprobe.runs.stored import check_format
 from gpuprobe_trace_prep.readers.id_lists import from_values
@@ -40,17 +41,17 @@ def _is_list(kind: pa.DataType) -> bool:
 def _text(column: pa.Array) -> pa.Array:
     if pa.types.is_timestamp(column.type) and column.type.tz:
         column = column.cast(pa.timestamp(column.type.unit))  # Stored as UTC already.
-    return pc.fill_null(column.cast(pa.string()), "")
+    return pc.fill_null(column.cast(pa.string()), scalar(""))
 
 
 def _lists(column: pa.Array, integers: bool) -> IdLists:
     if not _is_list(column.type):
         return lists_in_text(_text(column), integers=integers)
     items = column.flatten()
-    if items.null_count or not pa.types.is_integer(items.type):
+    if column.null_count or items.null_count or not pa.types.is_integer(items.type):
         return from_values(column.to_pylist(), integers=integers)
-    counts = pc.fill_null(pc.list_value_length(column), 0).to_numpy()
-    return IdLists(items.to_numpy().astype(np.uint64), counts.astype(np.int64))
+    counts = to_numpy(pc.list_value_length(column))
+    return IdLists(to_numpy(items).astype(np.uint64), counts.astype(np.int64))
 
 
 class ParquetRows:

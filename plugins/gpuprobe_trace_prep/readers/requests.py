@@ -229,8 +229,10 @@ def _with_sessions(
         source.missing_parents = len(roots.missing_parents)
         labels = [roots.get(chat) for chat in chats]
         if trace.arrival_ns is not None:
-            row_of = {chat: row for row, chat in enumerate(chats) if chat not in (None, -1)}
-            above = np.array([row_of.get(parent, -1) for parent in parents])
+            row_of = {chat: row for row, chat in enumerate(chats) if chat != -1}
+            above = np.array(
+                [-1 if parent is None else row_of.get(parent, -1) for parent in parents]
+            )
             gaps = trace.arrival_ns - trace.arrival_ns[above]
             trace = replace(
                 trace, parent_gap_ns=np.where((above < 0) | faults.bad[above], -1, gaps)

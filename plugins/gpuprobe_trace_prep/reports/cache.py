@@ -37,7 +37,7 @@ class Question:
 
     def __post_init__(self) -> None:
         for word in self.blocks:
-            if word not in ("inf", "all") and not (word.isdecimal() and 0 < len(word) < 19):
+            if word not in ("inf", "all") and not (word.isdecimal() and len(word) < 19):
                 raise UsageError(f"--blocks takes whole numbers, inf or all, not {word!r}")
             if word != "0" and word.startswith("0"):
                 raise UsageError("--blocks takes numbers without thousands marks, as in 1000,10000")

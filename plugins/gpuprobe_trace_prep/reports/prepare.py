@@ -124,9 +124,9 @@ def _change_findings(changes: Changes, options: Shaping) -> Iterator[Finding]:
         yield Finding(
             "trace.arrivals_invented",
             "warning",
-            f"The input has no times, so they were made up: sessions start at random (Poisson, seed "
-            f"{options.seed}) for {made['rate_per_s']:g} requests a second, and their turns are "
-            f"{made['think_time_s']:g} s apart.",
+            f"The input has no times, so they were made up: sessions start at random (Poisson, "
+            f"seed {options.seed}) for {made['rate_per_s']:g} requests a second, and their turns "
+            f"are {made['think_time_s']:g} s apart.",
             "Set --rate and --think-time to match your service.",
         )
 

@@ -24,8 +24,7 @@ _ASPECTS = {
 
 def output_reading(expected: Trace) -> Reading:
     """How to read an output back. A row that has gone bad is a loss, not a reason to stop."""
-    size = expected.prefixes.block_size if expected.prefixes else None
-    return Reading(block_size=size, skip_bad_rows=True)
+    return Reading(block_size=expected.block_size, skip_bad_rows=True)
 
 
 def _reasons(name: str, options: Shaping, changes: Changes, blocks_changed: bool) -> list[str]:
@@ -112,7 +111,7 @@ def _unusable(found: Trace, source: Source) -> Iterator[Finding]:
         )
     if found.prefixes and (reused := found.prefixes.tree.reused_ids()):
         problems.append(
-            f"has ids that are not chained: {counted(reused, 'block')} would hit after another prefix"
+            f"has ids that are not chained: {counted(reused, 'id')} after a second prefix"
         )
     for problem in problems:
         yield Finding("trace.unusable_rows", "error", f"The output {problem}.")

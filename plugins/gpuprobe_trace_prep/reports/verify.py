@@ -118,7 +118,7 @@ def _verify_without_manifest(
     target = cast(Target, found_source.format)
     options = Shaping(
         target,
-        output_block_size=found.prefixes and found.prefixes.block_size,
+        output_block_size=found.block_size,
         session_ids=target == "mooncake" and found.sessions is not None,
     )
     trace, source = load(ctx, path, reading, token_block_size=token_block_size(options))
