@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import contextlib
 import json
 import os
@@ -16,6 +17,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 GPUPROBE = [sys.executable, "-P", "-m", "gpuprobe"]
+
+# An installed copy has bytecode. A checkout under PYTHONDONTWRITEBYTECODE would be timed compiling.
+for _source in ("gpuprobe", "plugins"):
+    compileall.compile_dir(ROOT / _source, quiet=2)
 
 # A child's peak memory starts from its parent's, so a small process stands between the two.
 _MEASURE = """

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import os
 import signal
 import sys
@@ -17,6 +19,9 @@ from gpuprobe.commands import add_core_commands
 from gpuprobe.discovery import plugins
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.messages import say, warn
+
+#: With these, a group needs the names of its commands and not their options.
+_LISTING = ("--help", "-h", "--version")
 
 
 def _print_version(asked: bool) -> None:
@@ -56,21 +61,28 @@ def build_app(words: Sequence[str] = ()) -> typer.Typer:
                 warn(f"plugin {plugin}: the command name {name!r} is taken")
             else:
                 groups[name] = group
-    if words and (words[0] in core or words[0] in groups):
-        app.registered_commands = [c for c in app.registered_commands if c.name == words[0]]
-        groups = {name: _narrowed(g, words[1:]) for name, g in groups.items() if name == words[0]}
     for name, group in groups.items():
         app.add_typer(group, name=name, no_args_is_help=True)
+    return _narrowed(app, words)
+
+
+def _narrowed(app: typer.Typer, words: Sequence[str]) -> typer.Typer:
+    """A copy with only what `words` need. Building every command's options takes 0.1 s."""
+    app, word = copy.copy(app), words[0] if words else None
+    commands = [copy.copy(info) for info in app.registered_commands]
+    groups = [copy.copy(info) for info in app.registered_groups]
+    if word in _LISTING:
+        for info in commands:
+            info.help, info.callback = info.help or inspect.getdoc(info.callback), lambda: None
+    elif word is not None and any(info.name == word for info in [*commands, *groups]):
+        commands = [info for info in commands if info.name == word]
+        groups = [info for info in groups if info.name == word]
+    for group in groups:
+        if group.typer_instance is not None:
+            rest = words if word in _LISTING else words[1:]
+            group.typer_instance = _narrowed(group.typer_instance, rest)
+    app.registered_commands, app.registered_groups = commands, groups
     return app
-
-
-def _narrowed(group: typer.Typer, words: Sequence[str]) -> typer.Typer:
-    import copy
-
-    chosen = [info for info in group.registered_commands if words and info.name == words[0]]
-    group = copy.copy(group)
-    group.registered_commands = chosen or group.registered_commands
-    return group
 
 
 def run(argv: Sequence[str]) -> int:

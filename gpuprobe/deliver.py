@@ -38,7 +38,11 @@ def _may_be_read_from_folder(file: Path, inputs: Sequence[Path]) -> bool:
 
 
 def deliver(
-    ctx: CommandContext, report: Report, files: Sequence[Path], inputs: Sequence[Path]
+    ctx: CommandContext,
+    report: Report,
+    files: Sequence[Path],
+    inputs: Sequence[Path],
+    max_rows: int,
 ) -> None:
     """Write the run folder and `files`, and print the report, also when a write fails."""
     try:
@@ -52,14 +56,14 @@ def deliver(
             with atomic_path(file, inputs=inputs) as temporary:
                 sink_for(file).write(report, temporary)
     finally:
-        _print(ctx, report, files)
+        _print(ctx, report, files, max_rows)
     if os.environ.get("GITHUB_ACTIONS") == "true" or "GITHUB_STEP_SUMMARY" in os.environ:
         from gpuprobe.sinks import github
 
         github.publish(report)
 
 
-def _print(ctx: CommandContext, report: Report, files: Sequence[Path]) -> None:
+def _print(ctx: CommandContext, report: Report, files: Sequence[Path], max_rows: int) -> None:
     try:
         if ctx.json:
             from gpuprobe.document import dump
@@ -71,7 +75,7 @@ def _print(ctx: CommandContext, report: Report, files: Sequence[Path]) -> None:
         else:
             from gpuprobe.sinks import console
 
-            console.show(report, [file for file in files if file.exists()])
+            console.show(report, [file for file in files if file.exists()], max_rows)
         sys.stdout.flush()
     except BrokenPipeError:
         # `| head` is no failure, and must not change the gate's exit code.

@@ -48,7 +48,8 @@ class Plugins:
     def call(self, hook: str, **arguments: Any) -> list[tuple[str, Any]]:
         """Each plugin's name and its answer to `hook`. A plugin that raises is left out."""
         answers = []
-        for impl in getattr(self._manager.hook, hook).get_hookimpls():
+        impls = getattr(self._manager.hook, hook).get_hookimpls()
+        for impl in sorted(impls, key=lambda impl: (not impl.tryfirst, impl.trylast)):
             try:
                 answer = impl.function(*(arguments[name] for name in impl.argnames))
             except Exception as error:

@@ -31,6 +31,7 @@ class Shared:
     shared_report: list[Path]
     shared_fail_on: list[str]
     shared_ignore: list[str]
+    shared_max_rows: int
     shared_debug: bool
 
 
@@ -62,6 +63,9 @@ def shared_options(
         list[str] | None,
         typer.Option("--ignore", metavar="CODE", help="Never exit 1 on this finding. Repeatable."),
     ] = None,
+    shared_max_rows: Annotated[
+        int, typer.Option("--max-rows", metavar="N", min=0, help="Rows of a table to print.")
+    ] = 20,
     shared_debug: Annotated[
         bool, typer.Option("--debug", help="Show the traceback of an error.")
     ] = False,
@@ -73,6 +77,7 @@ def shared_options(
         list(shared_report or ()),
         split_commas(shared_fail_on),
         split_commas(shared_ignore),
+        shared_max_rows,
         shared_debug,
     )
 
@@ -124,7 +129,7 @@ def _invoke(
             raise
         gate.apply_gate(report, shared.shared_fail_on, shared.shared_ignore)
         if not ctx.silent:
-            deliver(ctx, report, shared.shared_report, paths)
+            deliver(ctx, report, shared.shared_report, paths, shared.shared_max_rows)
     except (typer.Exit, typer.TyperException):
         raise
     except Exception as error:

@@ -29,6 +29,7 @@ def _run(ctx: CommandContext, arguments: list[str], *, quiet: bool = False) -> d
     print(f"\n$ {line}", file=sys.stderr if ctx.json else sys.stdout, flush=True)
     # The user's own defaults could send the demo's files elsewhere.
     variables = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
+    variables[f"{PREFIX}MAX_ROWS"] = "4"
     variables.setdefault("OMP_NUM_THREADS", "1")
     variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     started = time.monotonic()
@@ -42,7 +43,7 @@ def _run(ctx: CommandContext, arguments: list[str], *, quiet: bool = False) -> d
 
 
 def demo(ctx: CommandContext) -> Report:
-    """Profile a small training job, checksum its weights and replay its collectives."""
+    """Try the main commands on a small training job."""
     from gpuprobe.runs.folder import DEFAULT_OUT, new_run_folder, run_folders
 
     folder = new_run_folder(ctx.out or DEFAULT_OUT, ctx.name)

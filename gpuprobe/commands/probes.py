@@ -116,7 +116,7 @@ def env_command() -> Composed:
     """The function of `gpuprobe env`."""
 
     def env(ctx: CommandContext, **values: Any) -> Report:
-        """Print the variables that arm a job which gpuprobe does not start."""
+        """Print the variables that arm a job you start yourself."""
         import shlex
 
         from gpuprobe.launch import prepare

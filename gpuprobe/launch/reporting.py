@@ -13,6 +13,8 @@ from gpuprobe.report import Finding, Report
 from gpuprobe.runs.raw import Run
 
 RUN_SCHEMA = "gpuprobe.run/1"
+#: A terminal shows this many of each probe's tables in a combined report. Other sinks show all.
+_PRINTED_TABLES = 2
 
 
 def combine(reports: Mapping[str, Report]) -> Report:
@@ -21,8 +23,11 @@ def combine(reports: Mapping[str, Report]) -> Report:
     for name, report in reports.items():
         whole.summary |= {f"{name}.{key}": value for key, value in report.summary.items()}
         whole.files |= {f"{name}.{key}": path for key, path in report.files.items()}
+        printed = [key for key, table in report.tables.items() if len(table) and table.brief != []]
         for key, table in report.tables.items():
-            whole.tables[f"{name}.{key}"] = replace(table, title=f"{name}: {table.title or key}")
+            brief = table.brief if key in printed[:_PRINTED_TABLES] else []
+            title = f"{name}: {table.title or key}"
+            whole.tables[f"{name}.{key}"] = replace(table, title=title, brief=brief)
         whole.charts += [replace(c, title=f"{name}: {c.title}") for c in report.charts]
         whole.checks += [replace(c, name=f"{name}: {c.name}") for c in report.checks]
         whole.findings += report.findings

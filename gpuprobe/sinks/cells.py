@@ -47,6 +47,8 @@ def readable(value: Any, name: str = "") -> str:
 
 def readable_summary(value: Any, name: str) -> str:
     """Like `readable`, with a large size or time also given in a handier unit."""
+    if isinstance(value, list | tuple) and not value:
+        return "none"
     text = readable(value, name)
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         if unit_of(name) == "bytes" and value >= 1 << 20:

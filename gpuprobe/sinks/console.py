@@ -18,7 +18,6 @@ from gpuprobe.messages import printable
 from gpuprobe.report import Finding, Report, Table
 from gpuprobe.sinks import cells
 
-MAX_ROWS = 20
 MAX_FINDINGS = 30
 MAX_FILES = 8
 _MAX_TEXT = 2000
@@ -33,7 +32,7 @@ class _Console(Console):
         raise BrokenPipeError
 
 
-def show(report: Report, written: Sequence[Path] = ()) -> None:
+def show(report: Report, written: Sequence[Path], max_rows: int) -> None:
     """Print the report. `written` are the files that `--report` made."""
     piped = not sys.stdout.isatty()
     if hasattr(sys.stdout, "reconfigure"):
@@ -52,8 +51,8 @@ def show(report: Report, written: Sequence[Path] = ()) -> None:
     if len(report.findings) > MAX_FINDINGS:
         console.print(f"\n{len(report.findings) - MAX_FINDINGS:,} more findings: see --json.")
     for key, table in report.tables.items():
-        if len(table) and (table.brief is None or table.brief):
-            _table(console, key, table)
+        if max_rows and len(table) and (table.brief is None or table.brief):
+            _table(console, key, table, max_rows)
     files = list(cells.file_paths(report).items())
     if len(files) > MAX_FILES:
         files[MAX_FILES:] = [("", f"and {len(files) - MAX_FILES:,} more")]
@@ -110,10 +109,9 @@ def _fit(natural: list[int], least: list[int], room: int) -> list[int]:
     return widths
 
 
-def _table(console: Console, key: str, table: Table) -> None:
+def _table(console: Console, key: str, table: Table, max_rows: int) -> None:
     names = list(table.columns if table.brief is None else table.brief)
-    # A few rows more are worth less than the line that would say they are missing.
-    shown = len(table) if len(table) <= MAX_ROWS + 5 else MAX_ROWS
+    shown = min(len(table), max_rows)
     columns = [
         [
             printable(cells.readable(value, name)[:_MAX_TEXT])

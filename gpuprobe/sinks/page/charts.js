@@ -1,11 +1,13 @@
 const COLOURS = ["#3b82d6", "#e8873a", "#2fa37a", "#d4566b", "#9270d6", "#b59a2e", "#3aa9c0", "#c873b4", "#8a94a0", "#7aa843"];
-const MAX_LABEL = 28;
+const MAX_LABEL = 40;
+const LETTER_PX = 6.4;
 const dark = matchMedia("(prefers-color-scheme: dark)");
 
 // Plotly reads a subset of HTML in its labels.
 const literal = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const label = (value) => (typeof value === "string" ? literal(value) : value);
-const brief = (text, limit) => (text.length > limit ? `${text.slice(0, limit - 1)}\u2026` : text);
+// Paths and stack frames differ at their ends, so the middle is what goes.
+const brief = (text, limit) => (text.length > limit ? `${text.slice(0, limit >> 1)}\u2026${text.slice(1 - Math.ceil(limit / 2))}` : text);
 const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
 async function loadPlotly() {
@@ -16,17 +18,30 @@ async function loadPlotly() {
   add(document.head, "script", "", await new Response(unpacked).text());
 }
 
-function flameTrace({ frames }) {
+// Long names are easier to read beside bars than under them.
+function isSideways(chart) {
+  const names = [...new Set(chart.series.flatMap((series) => series.x))];
+  return chart.kind === "bar" && names.length <= 24 && names.some((x) => String(x).length > 12);
+}
+
+function flameTrace({ frames }, width) {
   const hue = (name) => [...name].reduce((sum, c) => (sum * 31 + c.codePointAt(0)) % 45, 0);
   const total = frames.reduce((sum, [, parent, value]) => sum + (parent < 0 ? value : 0), 0);
   // Plotly wants each frame's own share, and adds its children's.
   const own = frames.map(([, , value]) => value);
   for (const [, parent, value] of frames) if (parent >= 0) own[parent] -= value;
+  // Plotly hides a label that does not fit. A narrow frame keeps its name for when it is zoomed.
+  const fitted = (name, value) => {
+    const room = Math.floor(((value / total) * width - 12) / LETTER_PX);
+    return literal(brief(name, room >= 8 ? room : 60));
+  };
   return {
     type: "icicle",
     ids: ["-1", ...frames.map((_, index) => String(index))],
     parents: ["", ...frames.map(([, parent]) => String(parent))],
-    labels: ["all", ...frames.map(([name]) => literal(brief(name, 90)))],
+    labels: ["all", ...frames.map(([name]) => literal(name))],
+    text: ["all", ...frames.map(([name, , value]) => fitted(name, value))],
+    textinfo: "text",
     values: [0, ...own.map((value) => Math.max(0, value))],
     customdata: [total, ...frames.map(([, , value]) => value)],
     branchvalues: "remainder",
@@ -44,8 +59,8 @@ function flameTrace({ frames }) {
   };
 }
 
-function traces(chart) {
-  if (chart.kind === "flame") return [flameTrace(chart)];
+function traces(chart, width) {
+  if (chart.kind === "flame") return [flameTrace(chart, width)];
   if (chart.kind === "heatmap") {
     return [{
       type: "heatmap",
@@ -58,10 +73,12 @@ function traces(chart) {
       hovertemplate: "%{y}, %{x}: %{z:,}<extra></extra>",
     }];
   }
+  const [along, across] = isSideways(chart) ? ["y", "x"] : ["x", "y"];
   return chart.series.map((series) => ({
     name: literal(brief(series.name, 60)),
-    x: series.x.map(label),
-    y: series.y,
+    [along]: series.x.map(label),
+    [across]: series.y,
+    orientation: along === "y" ? "h" : "v",
     type: chart.kind === "bar" ? "bar" : "scatter",
     mode: chart.kind === "scatter" ? "markers" : series.x.length <= 40 ? "lines+markers" : "lines",
     stackgroup: chart.stacked && chart.kind === "line" ? "all" : undefined,
@@ -84,8 +101,7 @@ function layout(chart) {
   if (chart.kind === "heatmap") Object.assign(yaxis, { autorange: "reversed", showgrid: false });
   else yaxis.rangemode = "tozero";
   return {
-    xaxis,
-    yaxis,
+    ...(isSideways(chart) ? { xaxis: yaxis, yaxis: { ...xaxis, autorange: "reversed" } } : { xaxis, yaxis }),
     barmode: chart.stacked ? "relative" : "group",
     colorway: COLOURS,
     showlegend: chart.kind !== "heatmap" && chart.series.length > 1,
@@ -107,7 +123,7 @@ function drawCharts() {
   const options = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]] };
   async function draw(plot) {
     await loaded;
-    await Plotly.react(plot, traces(charts.get(plot)), layout(charts.get(plot)), options);
+    await Plotly.react(plot, traces(charts.get(plot), plot.clientWidth), layout(charts.get(plot)), options);
     plot.dataset.drawn = "yes";
   }
   // A chart is drawn when it comes near the view, so that a long page opens at once.
