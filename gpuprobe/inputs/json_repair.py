@@ -15,8 +15,10 @@ _LITERAL = re.compile(rb"true|false|null|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\
 _PLAIN = re.compile(rb"[ !#-\[\]-~]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # What may follow the quote that really ends a string.
-_END_IN_OBJECT = re.compile(rb'"(?=\s*(?:\}|,\s*(?:\}|"[^"\n]*"\s*:)))')
+_END_IN_OBJECT = re.compile(rb'"(?=\s*(?:\}|,\s*(?:\}|"(?:[^"\\\n]|\\.)*+"\s*:)))')
 _END_IN_ARRAY = re.compile(rb'"(?=\s*[,\]])')
+# Too little follows a string to tell whether it has ended.
+_UNDECIDED = re.compile(rb'\s*(?:,\s*(?:"(?:[^"\\\n]|\\.)*+(?:\\|"\s*)?)?)?\Z')
 
 
 class Incomplete(Exception):
@@ -110,6 +112,8 @@ class _Mender:
             self.emit(match[1], escaped=True)
             self.at = match.end()
             return
+        if not match or _UNDECIDED.match(self.text, match.end()):
+            raise Incomplete
         end = self.closing_quote(string_end)
         body = self.text[self.at + 1 : end]
         if b'"' in body:

@@ -22,7 +22,7 @@ __all__ = ["KinetoReader", "looks_like_kineto"]
 
 Event = TypeVar("Event")
 
-BATCH_BYTES = 1 << 20
+BATCH_BYTES = 1 << 19
 # For one event, and for the keys before or after the events.
 MAX_PART_BYTES = 64 << 20
 
@@ -73,7 +73,7 @@ class KinetoReader(Generic[Event]):
             yield from batch
 
     def batches(self) -> Iterator[list[Event]]:
-        """Lists of events, each from about a megabyte of text."""
+        """Lists of events, each from about `BATCH_BYTES` of text."""
         with open_utf8(self.path) as stream:
             in_object = self._read_header(stream)
             while not self._closed:

@@ -29,7 +29,8 @@ def sum_by(group: Ints, values: Ints, groups: int) -> Ints:
 def distinct(values: Ints) -> Ints:
     """Sorted distinct values. Several times faster than `np.unique`, which hashes."""
     ordered = np.sort(values)
-    return ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
+    first: Flags = np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]
+    return ordered[first]
 
 
 def group_pairs(left: Ints, right: Ints) -> tuple[Ints, Ints, Ints]:

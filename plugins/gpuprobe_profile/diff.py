@@ -128,13 +128,16 @@ def _title(a: Side, b: Side, change: float | None, margin: float | None) -> str:
     times = f"{what} took {duration(a.time * 1000)} and now takes {duration(b.time * 1000)}"
     if abs(change) <= margin or not change:
         return f"{times}: no change beyond the noise ({change:+.1f}%, noise {margin:.1f}%)"
-    return f"{times}: {abs(change):.1f}% {'slower' if change > 0 else 'less'}"
+    return f"{times}: {abs(change):.1f}% {'slower' if change > 0 else 'less time'}"
 
 
 def _gaps(a: Side, b: Side) -> Iterator[str]:
     for side in (a, b):
         codes = {finding.code for finding in side.findings}
         yield from (f"in {side.name} {why}" for code, why in _LOST_DATA.items() if code in codes)
+        warned = {finding.code for finding in side.findings if finding.severity != "info"}
+        if warned & {"profile.no_device_events", "profile.no_kernels"}:
+            yield f"in {side.name} the device's events are missing"
         if side.all_disturbed:
             yield f"in {side.name} another probe disturbed every step"
         if side.time <= 0:
@@ -193,7 +196,7 @@ def _verdict(
         zip(operators.columns["change_us"], operators.columns["name"], strict=True), reverse=True
     )
     causes = [
-        f"{short_kernel(name) if name[:1] != '(' else name} +{duration(more * 1000)}"
+        f"{name} +{duration(more * 1000)}"
         for more, name in grown[:3]
         if more >= 0.1 * (b.time - a.time)
     ]
@@ -241,9 +244,12 @@ def _changes(a: Side, b: Side, kinds: tuple[str, ...], title: str) -> Table:
                 | {"a_count": a_count, "b_count": b_count}
             )
     rows.sort(key=lambda row: (-abs(row["change_us"]), -row["b_us"], row["name"]))
-    names = ("name", "a_us", "b_us", "change_us", "change_pct", "a_count", "b_count")
+    names = ["name", "a_us", "b_us", "change_us", "change_pct", "a_count", "b_count"]
     brief = [name for name in names if name != "change_pct"]
     types: dict[str, Any] = dict.fromkeys(names[1:], "float")
+    if "kernel" in kinds:
+        rows = [row | {"kernel": short_kernel(row["name"])} for row in rows]
+        names, brief[0] = [*names, "kernel"], "kernel"
     return Table.from_rows(names, rows, title=title, brief=brief, types=types)
 
 

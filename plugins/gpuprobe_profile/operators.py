@@ -35,6 +35,9 @@ _HIDDEN = frozenset(
     }
 )
 
+# A further column to group by: its name, its id in each group, and the text of an id.
+_Detail = tuple[str, Ints, Callable[[int], str]]
+
 
 @dataclass
 class _Groups:
@@ -66,9 +69,10 @@ def operator_tables(
     groups: _Groups = trace.cache[_Groups]
     not_frames = groups.kind != FRAME
     tables = {"summary": _table(trace, groups, not_frames | python_frames, "Operators", limit)}
+    detail: _Detail
     if trace.has_shapes:
         shapes = [json.dumps(inputs.shapes) for inputs in trace.inputs]
-        detail = "input_shapes", groups.inputs, shapes.__getitem__
+        detail = "input_shapes", groups.inputs, lambda inputs: shapes[inputs]
         tables["by_shape"] = _table(trace, groups, not_frames, "Operators by shape", limit, detail)
     if trace.has_stacks:
         calls = Calls.of(trace)
@@ -210,7 +214,7 @@ def _table(
     wanted: Flags,
     title: str,
     limit: int | None,
-    detail: tuple[str, Ints, Callable[[int], str]] | None = None,
+    detail: _Detail | None = None,
 ) -> Table:
     rows = np.flatnonzero(wanted & (groups.sums["count"] > 0))
     texts: dict[str, int] = {}

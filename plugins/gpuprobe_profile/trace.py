@@ -104,8 +104,8 @@ class Trace:
     inputs: list[Inputs]
     #: The collective's name and its process group; entry 0 is for kernels that say neither.
     collectives: list[tuple[str, str]]
-    #: The time, device and size of each allocation that failed.
-    out_of_memory: list[tuple[int, int, int]]
+    #: The device and size of each allocation that failed.
+    out_of_memory: list[tuple[int, int]]
     origin_ns: int
     events: int
     damage: Damage
@@ -146,4 +146,4 @@ class Trace:
         return np.flatnonzero(matching[self.host.name]) if matching.any() else np.empty(0, np.int64)
 
     def name_of(self, row: int) -> str:
-        return self.names[self.host.name[row]]
+        return self.names[int(self.host.name[row])]

@@ -10,7 +10,7 @@ import numpy as np
 from ..calls import Calls
 from ..columns import Ints, group_pairs, pick
 from ..trace import KERNEL, Trace
-from ..wording import short_kernel
+from ..wording import function_name
 
 CLASSES = (
     "gemm",
@@ -69,7 +69,7 @@ def operator_class(name: str) -> int:
 
 @lru_cache(maxsize=16384)
 def _by_name(name: str) -> int:
-    function = short_kernel(name, len(name))
+    function = function_name(name)
     if _COLLECTIVE.search(function):
         return COMMUNICATION
     if function.startswith(("triton_poi", "triton_red", "triton_per")):

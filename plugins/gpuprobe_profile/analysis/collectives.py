@@ -17,7 +17,7 @@ import numpy as np
 from ..columns import Flags, Ints, group_pairs, pick
 from ..intervals import Intervals
 from ..steps import device_steps
-from ..wording import short_kernel
+from ..wording import function_name
 from .classes import COMMUNICATION
 from .timeline import HOST_COLLECTIVES, Timeline
 
@@ -87,7 +87,7 @@ def collective_series(timeline: Timeline) -> dict[tuple[str, str], Series]:
     members: dict[tuple[str, str], list[int]] = defaultdict(list)
     for number, (kernel, description) in enumerate(zip(names, descriptions, strict=True)):
         collective, group = trace.collectives[description]
-        collective = collective or short_kernel(trace.names[kernel])
+        collective = collective or function_name(trace.names[kernel])
         if not _POINT_TO_POINT.match(collective):
             members[group, collective].append(number)
     disturbed = timeline.disturbed.touches(start, end)
@@ -197,7 +197,8 @@ def _pair_at(reference: Series, other: Series, offset: int, shift: int) -> Ints:
 
     def together(candidates: Ints) -> Flags:
         longer = np.maximum(reference.end - reference.start, (other.end - other.start)[candidates])
-        return np.abs(other.end[candidates] - ends) <= np.maximum(least, share * longer)
+        close: Flags = abs(other.end[candidates] - ends) <= np.maximum(least, share * longer)
+        return close
 
     by_order = np.arange(len(reference)) + shift
     exists = (by_order >= 0) & (by_order < len(other))

@@ -149,8 +149,7 @@ def _named(rank: Rank) -> str:
 
 def _where(capture: Capture, ranks: list[Rank], worst: Rank) -> str:
     if len(ranks) > 1:
-        every = "all" if len(ranks) == len(capture.ranks) else f"{len(ranks)} of"
-        return f" in {every} {len(capture.ranks)} ranks, most in {_named(worst)}"
+        return f" in {len(ranks)} of {len(capture.ranks)} ranks, most in {_named(worst)}"
     return f" in {_named(worst)}" if len(capture.ranks) > 1 or capture.name else ""
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpuprobe.report import ColumnType, Table, as_list
 
+from ..wording import short_kernel, short_source
 from .captures import Capture
 from .costs import KernelCost
 from .rank import Rank
@@ -127,7 +128,7 @@ def _captures(captures: list[Capture]) -> Table:
 def _steps(captures: list[Capture], lead: list[str], on_device: bool) -> Table:
     rows = []
     for capture in captures:
-        held = [
+        held: list[Row] = [
             _who(rank)
             | {"capture": capture.name or None, "step": number}
             | {
@@ -148,7 +149,7 @@ def _steps(captures: list[Capture], lead: list[str], on_device: bool) -> Table:
 
 
 def _idle(ranks: list[Rank], lead: list[str]) -> Table:
-    rows = [
+    rows: list[Row] = [
         _who(rank)
         | {"cause": cause, "wait": IDLE_CAUSES[cause], "idle_us": time / 1000}
         | {"share_pct": _percent(time, rank.idle_total or 0)}
@@ -197,11 +198,12 @@ def _kernels(ranks: list[Rank]) -> Table:
             {"name": name, "count": count, "total_us": time / 1000, "mean_us": time / count / 1000}
             | {"share_pct": _percent(time, whole), "class": main.work}
             | {"operator": main.operator, "source": main.source}
+            | {"kernel": short_kernel(name), "at": main.source and short_source(main.source)}
         )
     rows.sort(key=lambda row: -row["total_us"])
-    names = "name count total_us mean_us share_pct class operator source"
-    brief = ["name", "count", "total_us", "operator"]
-    brief += ["source"] * any(row["source"] for row in rows)
+    names = "name count total_us mean_us share_pct class operator source kernel at"
+    brief = ["kernel", "count", "total_us", "operator"]
+    brief += ["at"] * any(row["source"] for row in rows)
     return _table(names, rows, "Top kernels", brief, _over_ranks(ranks))
 
 
@@ -216,7 +218,7 @@ def _roofline(ranks: list[Rank], lead: list[str]) -> Table:
 
 
 def _collectives(captures: list[Capture], who: str) -> Table:
-    rows = [
+    rows: list[Row] = [
         _who(rank)
         | {
             "paired": rank.arrivals.paired,

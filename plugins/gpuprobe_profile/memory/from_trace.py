@@ -43,7 +43,7 @@ def trace_histories(trace: Trace) -> list[History]:
                 reserved=reserved if (reserved > 0).any() else None,
                 step_numbers=steps.number.tolist(),
                 step_ends=steps.end.tolist(),
-                failures=[(size, None) for _, on, size in trace.out_of_memory if on == device],
+                failures=[(size, None) for on, size in trace.out_of_memory if on == device],
             )
         )
     return histories

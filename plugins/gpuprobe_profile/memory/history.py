@@ -9,7 +9,8 @@ import numpy as np
 
 from ..columns import Ints, sum_by
 
-EARLIER = "(allocated before the recording)"
+EARLIER = "(before the recording)"
+BACKWARD_PASS = "(backward pass)"
 NO_FRAME = "(no Python frame)"
 
 
@@ -81,6 +82,8 @@ class History:
         for site, held, blocks in (*recent, *self.older):
             sums = merged.setdefault(site, [0, 0])
             sums[0], sums[1] = sums[0] + held, sums[1] + (blocks or 0)
+        # The blocks that no event and no stack tells of join the rest, below.
+        merged.pop(Site(EARLIER), None)
         holdings = [Holding(site, held, blocks) for site, (held, blocks) in merged.items()]
         if (rest := self.level_after(events) - sum(each.size for each in holdings)) > 0:
             # Traces from 2021 have no addresses.

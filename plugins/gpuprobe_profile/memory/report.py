@@ -10,9 +10,9 @@ from gpuprobe.report import Chart, Check, Finding, Report, Series, Table
 
 from ..analysis.caveats import damage_findings, unreadable_findings
 from ..sources import Source
-from ..wording import counted, size
+from ..wording import counted, short_source, size
 from ..workers import map_sources
-from .history import Site
+from .history import BACKWARD_PASS, Site
 from .usage import FileUsage, Usage, read_usage
 
 if TYPE_CHECKING:
@@ -88,7 +88,13 @@ def _is_named(site: Site) -> bool:
 
 
 def _site(site: Site) -> str:
+    if site.source == BACKWARD_PASS:
+        return "the backward pass"
     return site.operator or site.source if site.source.startswith("(") else site.source
+
+
+def _columns(site: Site) -> dict[str, Any]:
+    return {"source": site.source, "operator": site.operator, "at": short_source(site.source)}
 
 
 def _row(usage: Usage) -> dict[str, Any]:
@@ -118,7 +124,8 @@ def _tables(entries: list[_Entry], files: list[FileUsage]) -> dict[str, Table]:
     limit = max(20, _HOLDER_ROWS // len(entries))
     holders = [
         entry.key
-        | {"source": site.source, "operator": site.operator, "bytes": held, "blocks": blocks}
+        | _columns(site)
+        | {"bytes": held, "blocks": blocks}
         | {"share_pct": 100 * held / max(entry.usage.peak, 1)}
         for entry in entries
         for site, held, blocks in entry.usage.at_peak[:limit]
@@ -129,7 +136,7 @@ def _tables(entries: list[_Entry], files: list[FileUsage]) -> dict[str, Table]:
         for step, peak, end, growth in entry.usage.steps
     ]
     grown = [
-        entry.key | {"source": site.source, "operator": site.operator, "bytes": more}
+        entry.key | _columns(site) | {"bytes": more}
         for entry in entries
         for site, more in entry.usage.grown[:limit]
     ]
@@ -143,9 +150,9 @@ def _tables(entries: list[_Entry], files: list[FileUsage]) -> dict[str, Table]:
 
     return {
         "devices": table(devices, "Devices", "peak_bytes reserved_bytes start_bytes end_bytes"),
-        "peak": table(holders, "Live at the peak", "source operator bytes blocks share_pct"),
+        "peak": table(holders, "Live at the peak", "at operator bytes blocks share_pct"),
         "steps": table(steps, "Memory by step", "step peak_bytes end_bytes growth_bytes"),
-        "growth": table(grown, "Gained since the first step", "source operator bytes", leaks),
+        "growth": table(grown, "Gained since the first step", "at operator bytes", leaks),
     }
 
 

@@ -14,7 +14,7 @@ from gpuprobe.inputs.pickles import load_pickle
 from gpuprobe.inputs.streams import open_binary
 
 from ..calls import STEP_PREFIX, origin_of_file
-from ..memory.history import NO_FRAME, History, Holding, Pool, Site
+from ..memory.history import BACKWARD_PASS, EARLIER, NO_FRAME, History, Holding, Pool, Site
 from .trace_events import Numbering
 
 Entry = dict[str, Any]
@@ -64,9 +64,11 @@ def _site(frames: list[Entry]) -> Site:
             if (origin := origin_of_file(file)) > best_origin:
                 best = f"{_short(file)}({frame['line']}): {frame['name']}"
                 best_origin = origin
+        elif not best_origin and "autograd::Engine::" in frame["name"]:
+            best = BACKWARD_PASS
         elif not best_origin and (found := _NATIVE_OPERATOR.match(frame["name"])):
             operator = found[2] or "aten::" + re.sub(
-                r"_(?:Tensor|Scalar|int|dtype)\w*", "", found[1]
+                r"_(?:Tensor|Scalar|dim|int|dtype)\w*", "", found[1]
             )
     return Site(best, operator)
 
@@ -120,7 +122,10 @@ def _history(
         reserved=_reserved(entries, pool.reserved),
         step_numbers=numbers,
         step_ends=ends,
-        older=[Holding(listed[number], held, 1) for number, held in older],
+        older=[
+            Holding(Site(EARLIER) if listed[number] == Site(NO_FRAME) else listed[number], held, 1)
+            for number, held in older
+        ],
         pool=pool,
         failures=[(e["size"], e.get("device_free")) for e in entries if e["action"] == "oom"],
     )

@@ -74,7 +74,7 @@ def _read(reader: KinetoReader[Any]) -> Trace:
             (name, f"{group} {members.decode(errors='replace')}".strip())
             for name, group, members in collector.collectives
         ],
-        out_of_memory=[(time - origin, *rest) for time, *rest in collector.out_of_memory],  # type: ignore[misc]
+        out_of_memory=collector.out_of_memory,
         origin_ns=origin + (base or 0),
         events=reader.events,
         damage=Damage(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from decimal import Decimal
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from .. import trace as kinds
 from ..columns import Flags, Ints
+from ..trace import BACKWARD, UNFINISHED
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -36,6 +38,7 @@ _HOST_MEMORY = (0, 2, 5)
 # Above this a float64 cannot hold three decimals of a microsecond.
 _LAST_EXACT_US = 2.0**43
 _LAST_US = 4e15
+_SHAPES, _OLD_SHAPES = attrgetter("shapes"), attrgetter("old_shapes")
 _LINK_MASK = 0x7FFFFFFF
 
 
@@ -162,7 +165,7 @@ class Collector:
         self.allocations = GrowingColumns(
             time=i64, thread=i32, size=i64, address=i64, allocated=i64, reserved=i64, device=i32
         )
-        self.out_of_memory: list[tuple[int, int, int]] = []
+        self.out_of_memory: list[tuple[int, int]] = []
         self.untimed = 0
         self.names: Numbering[str] = Numbering()
         self.inputs: Numbering[tuple[bytes, bytes, bytes]] = Numbering({(b"", b"", b""): 0})
@@ -189,7 +192,10 @@ class Collector:
                 self._add_host(kind, events)
 
     def _thread_ids(self, events: list[Event]) -> Ints:
-        return _ids(self._threads, [(event.pid, event.tid) for event in events], len(events))
+        pids, tids = [event.pid for event in events], [event.tid for event in events]
+        if tids.count(tids[0]) == pids.count(pids[0]) == len(events):
+            return np.full(len(events), self._threads[pids[0], tids[0]])
+        return _ids(self._threads, zip(pids, tids, strict=True), len(events))
 
     def _spans(self, kind: int, events: list[Event]) -> tuple[Flags, dict[str, Ints]]:
         start, end, usable = _times(events)
@@ -207,8 +213,9 @@ class Collector:
                 link = _ints([a.correlation or 0 for a in args])
             else:
                 link = _ints([0 if a.sequence is None else a.sequence + 1 for a in args])
-                flags = _ints([bool(a.forward_thread) + 2 * (a.finished is False) for a in args])
-                if any(a.shapes or a.old_shapes for a in args):
+                backward = _ints([BACKWARD if a.forward_thread else 0 for a in args])
+                flags = backward | _ints([UNFINISHED if a.finished is False else 0 for a in args])
+                if any(map(_SHAPES, args)) or any(map(_OLD_SHAPES, args)):
                     inputs = _ids(self.inputs, map(self._inputs_key, events), len(events))
         self.host.extend(
             usable,
@@ -238,15 +245,14 @@ class Collector:
             usable,
             **spans,
             link=_ints([a.correlation or 0 for a in args]) & _LINK_MASK,
-            device=_ints([device if isinstance(device, int) else 0 for device in devices]),
+            device=_ints([device if type(device) is int else 0 for device in devices]),
             size=_ints([a.copied or 0 for a in args]),
             collective=_ints(collective),
         )
 
     def _add_instants(self, instants: list[Event]) -> None:
         for failure in [event for event in instants if event.name == "[OutOfMemory]"]:
-            time, size = int(_times([failure])[0][0]), failure.args.size or 0
-            self.out_of_memory.append((time, _device_of(failure.args), size))
+            self.out_of_memory.append((int(_devices([failure.args])[0]), failure.args.size or 0))
         events = [event for event in instants if event.name == "[memory]"]
         if not events:
             return
@@ -260,9 +266,9 @@ class Collector:
             address=_ints([a.address or 0 for a in args]),
             allocated=_ints([-1 if a.allocated is None else a.allocated for a in args]),
             reserved=_ints([-1 if a.reserved is None else a.reserved for a in args]),
-            device=_ints([_device_of(a) for a in args]),
+            device=_devices(args),
         )
 
 
-def _device_of(args: Args) -> int:
-    return -1 if args.device_type in _HOST_MEMORY else max(args.device_id or 0, 0)
+def _devices(args: list[Args]) -> Ints:
+    return _ints([-1 if a.device_type in _HOST_MEMORY else a.device_id or 0 for a in args])

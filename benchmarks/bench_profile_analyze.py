@@ -1,0 +1,52 @@
+"""`profile analyze` beside Holistic Trace Analysis, on a real 54 MB trace."""
+
+import json
+import statistics
+
+from harness import GPUPROBE, peer_python, record, run_process, shared_data, skip, workdir
+
+HTA = """
+import os, sys
+from hta.trace_analysis import TraceAnalysis
+analysis = TraceAnalysis(trace_files={1: sys.argv[1]}, trace_dir=os.path.dirname(sys.argv[1]))
+print(analysis.get_temporal_breakdown(visualize=False))
+"""
+REPEATS = 5
+
+
+def main(scratch):
+    data = shared_data()
+    if data is None:
+        skip("profile analyze against HTA", "the public sample files are absent")
+        return
+    trace = data / "profile" / "v100_ddp_large.json.gz"
+    commands = {
+        "ours": [*GPUPROBE, "profile", "analyze", trace],
+        "hta": [peer_python("traceinsight==0.6.1", "pandas<3"), "-c", HTA, trace],
+    }
+    # pip compiles what it installs, as it did HTA; a checkout may have no bytecode.
+    env = {"ours": {"PYTHONPYCACHEPREFIX": str(scratch), "PYTHONDONTWRITEBYTECODE": ""}}
+    run_process(commands["ours"], env["ours"])
+    report = json.loads(run_process([*commands["ours"], "--json"]).stdout)
+    assert report["tables"]["ranks"][0]["idle_us"] == 732352
+    runs = {name: [] for name in commands}
+    for _ in range(REPEATS):
+        for name, command in commands.items():
+            runs[name].append(run_process(command, env.get(name), ok=(0,)))
+
+    def medians(field):
+        return [statistics.median(getattr(run, field) for run in runs[name]) for name in commands]
+
+    ours, hta = medians("wall_s")
+    detail = f"{ours:.2f} s against {hta:.2f} s"
+    record("profile analyze, speed over HTA", hta / ours, at_least=5, detail=detail)
+    ours, hta = medians("cpu_s")
+    record("profile analyze, the same in CPU time", hta / ours, detail=f"{ours:.2f} s, {hta:.2f} s")
+    ours, hta = medians("peak_rss_bytes")
+    detail = f"{ours / 1e6:.0f} MB against {hta / 1e6:.0f} MB"
+    record("profile analyze, memory over HTA's", ours / hta, at_most=0.6, detail=detail)
+
+
+if __name__ == "__main__":
+    with workdir() as folder:
+        main(folder)

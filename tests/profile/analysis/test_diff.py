@@ -1,0 +1,113 @@
+import random
+
+import pytest
+
+from gpuprobe_profile.diff import Side, compare
+
+
+def run(trace, name, times, extra=0, marked=True, **options):
+    t, at = trace(**options), 0
+    for number, time in enumerate(times):
+        if marked:
+            t.step(number, at, time + extra)
+        t.kernel("gemm", at + 10, time - 10, launch=at + 1, op="aten::mm")
+        if extra:
+            t.kernel("cast", at + time, extra, launch=at + 5, op="aten::to")
+        at += time + extra
+    return t.save(name)
+
+
+def test_a_regression_is_explained_per_step_and_fails(profile, trace):
+    a, b = run(trace, "a.json", [1000] * 3), run(trace, "b.json", [1000] * 7, extra=200)
+    report = profile("diff", a, b, "--fail-above", "10%", code=1)
+    assert report["summary"]["change_pct"] == pytest.approx(20)
+    assert report.by("kernels", "name", "change_us") == {"cast": 200, "gemm": 0}
+    assert report.table("operators")[0]["name"] == "aten::to"
+    assert "aten::to +200 us" in report.findings["regression"]["message"]
+    assert [check["passed"] for check in report["checks"]] == [True, False]
+    assert profile("diff", a, b).findings["regression"]["severity"] == "warning"
+    assert profile("diff", a, b, "--fail-above", "25%")["findings"] == []
+    assert profile("diff", b, a, "--fail-above", "10%")["findings"] == []
+
+
+def test_noise_is_not_a_regression(profile, trace):
+    a, b = run(trace, "a.json", [800, 1000, 1300]), run(trace, "b.json", [850, 1200, 1350])
+    assert set(profile("diff", a, b, "--fail-above", "10%").findings) == {"inconclusive"}
+
+
+def test_one_slow_step_neither_makes_nor_hides_a_regression(profile, trace):
+    steady, spiky = run(trace, "a.json", [1000] * 3), run(trace, "b.json", [9000, 1000, 1010])
+    profile("diff", steady, spiky, "--fail-above", "10%")
+    profile("diff", spiky, run(trace, "c.json", [1300] * 3), "--fail-above", "10%", code=1)
+
+
+@pytest.mark.parametrize(("steps", "spread"), [(3, 0.05), (3, 0.1), (10, 0.1), (30, 0.2)])
+def test_error_rates_on_noisy_steps(steps, spread):
+    chance = random.Random(0)
+
+    def fails(factor):
+        sides = [
+            Side(
+                "",
+                [scale * chance.lognormvariate(0, spread) for _ in range(steps)],
+                0,
+                {},
+                [],
+                1,
+                [],
+                None,
+                False,
+                [],
+            )
+            for scale in (1, factor)
+        ]
+        return not compare(*sides, fail_above=10).ok
+
+    assert sum(fails(1) for _ in range(300)) <= 6
+    assert sum(fails(1.8) for _ in range(100)) >= 95
+
+
+def test_the_baseline_may_be_a_saved_report(cli, profile, trace, tmp_path):
+    a, b = run(trace, "a.json", [1000] * 3), run(trace, "b.json", [1000] * 3, extra=300)
+    saved = tmp_path / "baseline.json"
+    assert cli("profile", "analyze", a, "--report", saved, "--out", tmp_path / "runs").code == 0
+    expected = profile("diff", a, b)
+    a.unlink()
+    for baseline in (saved, tmp_path / "runs", *(tmp_path / "runs").iterdir()):
+        report = profile("diff", baseline, b, "--fail-above", "10%", code=1)
+        assert (report["summary"], report["tables"]) == (expected["summary"], expected["tables"])
+
+
+def test_another_commands_report_is_refused(cli, trace, tmp_path):
+    a, saved = run(trace, "a.json", [1000] * 3), tmp_path / "diff.json"
+    cli("profile", "diff", a, a, "--report", saved)
+    result = cli("profile", "diff", saved, a)
+    assert result.code == 2 and "gpuprobe.profile.diff" in result.stderr
+
+
+def test_other_hardware_and_world_size_are_named(profile, trace):
+    a = run(trace, "a.json", [1000] * 3, rank=0, world_size=8)
+    b = run(trace, "b.json", [1000] * 3, rank=0, world_size=16, card={"id": 0, "name": "L40S"})
+    hardware, world = (each["message"] for each in profile("diff", a, b)["findings"])
+    assert "H100" in hardware and "L40S" in hardware
+    assert "world size: 8" in world and "16" in world
+
+
+def test_missing_data_never_passes(profile, trace):
+    whole, cut = run(trace, "a.json", [1000] * 3), run(trace, "cut.json", [1000] * 3)
+    cut.write_text(cut.read_text()[:-200])
+    unmarked = run(trace, "unmarked.json", [1000] * 3, marked=False)
+    shorter = run(trace, "shorter.json", [1000], marked=False)
+    host_only = trace().step(0, 0, 10).op("aten::mm", 1, 5).call("cudaLaunchKernel", 2, 1)
+    empty = trace().save("empty.json")
+    for a, b in [
+        (whole, cut),
+        (whole, empty),
+        (whole, unmarked),
+        (unmarked, shorter),
+        (whole, host_only.save()),
+    ]:
+        assert (
+            "incomplete_comparison" in profile("diff", a, b, "--fail-above", "10%", code=1).findings
+        )
+    profile("diff", unmarked, unmarked, "--fail-above", "10%")
