@@ -55,9 +55,10 @@ def check(
 ) -> Report:
     """Find where a job hangs or corrupts data, from its traces alone."""
     from gpuprobe_comms_replay.check.report import check_report
-    from gpuprobe_comms_replay.readers.jobs import read_traces, select_attempt
+    from gpuprobe_comms_replay.readers.jobs import collector_paused, read_traces, select_attempt
 
-    return check_report(select_attempt(read_traces(traces, ctx), attempt))
+    with collector_paused():
+        return check_report(select_attempt(read_traces(traces, ctx), attempt))
 
 
 def convert(

@@ -17,7 +17,8 @@ import msgspec
 
 Form: TypeAlias = Literal["tensor", "list", "coalesced"]
 Format: TypeAlias = Literal["param", "et", "kineto", "flight_recorder", "nccl_log", "recording"]
-State: TypeAlias = Literal["unknown", "pending", "done", "failed"]
+# "started" is a pending op whose kernel is known to run.
+State: TypeAlias = Literal["unknown", "pending", "started", "done", "failed"]
 
 DEFAULT_GROUP = "default"
 DEFAULT_DTYPE = "float32"

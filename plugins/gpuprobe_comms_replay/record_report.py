@@ -14,6 +14,7 @@ from gpuprobe_comms_replay.check.report import check_report
 from gpuprobe_comms_replay.model import COMMUNICATING, Op, Trace
 from gpuprobe_comms_replay.readers import recording
 from gpuprobe_comms_replay.readers.jobs import collector_paused, has_ops
+from gpuprobe_comms_replay.replay.traffic import traffic
 from gpuprobe_comms_replay.wording import counted
 
 SCHEMA = "gpuprobe.comms.record/1"
@@ -48,14 +49,18 @@ def record_report(ctx: Context, run: Run) -> Report:
         traces = recording.read_run(run, ctx)
         if not any(map(has_ops, traces)):
             return _nothing_recorded(run, traces)
-        checked, uses = check_report(traces), _uses(traces)
+        # A restart has dealt with what went wrong before it.
+        checked = check_report(traces, judged_from=traces[-1].attempt)
+        uses = _uses(traces)
     ops, sites = _tables(uses)
     calls, moved = sum(ops.columns["calls"]), sum(ops.columns["total_bytes"])
     ranks = sum(len(trace.ranks) for trace in traces)
-    kept = ("status", "culprit_ranks", "group", "op_index", "source", "world_size", "job")
+    kept = ["status", "culprit_ranks", "world_size", "job"]
+    if checked.summary["status"] == "faulty":
+        kept[2:2] = ["group", "op_index", "source"]
     summary = {key: checked.summary[key] for key in kept if key in checked.summary}
     verdict = "They fit together." if summary["status"] == "healthy" else f"{checked.title}."
-    return Report(
+    report = Report(
         SCHEMA,
         f"Recorded {counted(calls, 'op')} on {counted(ranks, 'rank')}. {verdict}",
         summary | {"ops": calls, "total_bytes": moved},
@@ -65,6 +70,12 @@ def record_report(ctx: Context, run: Run) -> Report:
         [*checked.findings, *_notes(run, traces)],
         {process.label: run.relative(path) for process, path in run.files("comms", "events")},
     )
+    last = [trace for trace in traces if has_ops(trace)][-1]
+    invalid = any(finding.code == "comms.invalid_op" for finding in checked.findings)
+    if not invalid and all(map(last.members, last.groups)):
+        report.tables["traffic"], traffic_map = traffic(last)
+        report.charts.append(traffic_map)
+    return report
 
 
 def _nothing_recorded(run: Run, traces: Sequence[Trace]) -> Report:
@@ -170,7 +181,7 @@ def _notes(run: Run, traces: Sequence[Trace]) -> Iterator[Finding]:
         "comms.blind_spots",
         "info",
         f"A recording cannot see: {'; '.join(spots)}.",
-        f"To replay it: gpuprobe comms replay {shlex.quote(str(run.folder))}",
+        f"Replay it with: gpuprobe comms replay {shlex.quote(str(run.folder))}",
     )
     if any(held.cut_start for trace in traces for held in trace.ranks.values()):
         yield Finding(

@@ -109,7 +109,7 @@ class Blame:
         there = f"{name_ranks(others)} {standing} at {name_place(others[rank])}"
         if waited := max(trace.ranks[r].idle_ns for r in others) // 10**9:
             there += f", for at least {waited} s"
-        who, fate = name_ranks(absent, trace), _fate(trace.ranks[absent[0]], len(absent))
+        who, fate = name_ranks(absent, trace), _fate(trace.ranks[absent[0]])
         if lane.is_p2p:
             text = f"{who} never matches rank {rank}'s {name_op(entry.op)} in {self._group(lane)}"
             hint = "Every send needs one recv with the same group, ends and tag."
@@ -218,8 +218,8 @@ def _innocence(held: RankTrace) -> int:
     return 0 if held.ending == "failed" else 1
 
 
-def _fate(held: RankTrace, absent: int) -> str:
-    subject = "It" if absent == 1 else f"Rank {held.rank}"
+def _fate(held: RankTrace) -> str:
+    subject = f"Rank {held.rank}"
     if held.error:
         return f" {subject} raised {held.error.rstrip('.')}."
     if held.last_seen:
@@ -232,7 +232,7 @@ def _hint(trace: Trace, absent: Sequence[int], waited_s: int) -> str:
     if held.ending == "failed":
         return "Fix that error; the other ranks only wait for it."
     if held.ending == "exited":
-        return "It ran to its end. Look for a branch or a loop count that depends on the rank."
+        return "Its trace ends there. Look for a branch or a loop count that depends on the rank."
     if held.ending == "running":
         return "The job still runs, so it may only be slow. Check again, or look at its stack."
     unless = "" if waited_s else " If you stopped the job just then, this is only where it stood."

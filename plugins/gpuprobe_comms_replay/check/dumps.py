@@ -7,7 +7,7 @@ too. Such a rank is a victim. The causes are, in this order:
    nobody is left for it to wait for: its device or its process has stopped;
 2. a rank that is waited for and has nothing pending: it never issued the op;
 3. failing those, a rank that is waited for and left no dump, a cycle, or an op at which all its
-   members stand.
+   members stand. There, a member whose kernel has not started, where others' have, is the cause.
 """
 
 from __future__ import annotations
@@ -28,9 +28,11 @@ from gpuprobe_comms_replay.check.faults import (
     verb,
 )
 from gpuprobe_comms_replay.check.mismatch import Matcher
-from gpuprobe_comms_replay.model import COLLECTIVES, P2P, ROOTED, Entry, Trace
+from gpuprobe_comms_replay.model import COLLECTIVES, COMMUNICATING, P2P, ROOTED, Entry, Trace
+from gpuprobe_comms_replay.readers.catalog import Memo
 
 _Turn = tuple[str, int]
+_PENDING = ("pending", "started")
 
 
 class Dumps:
@@ -39,12 +41,13 @@ class Dumps:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._turns: dict[_Turn, dict[int, Entry]] = defaultdict(dict)
-        self._issued = {rank: dict(held.issued) for rank, held in trace.ranks.items()}
-        self._completed = {rank: dict(held.completed) for rank, held in trace.ranks.items()}
+        self._first: dict[tuple[int, str], int] = {}
         for rank, held in trace.ranks.items():
             for entry in held.entries:
                 if entry.op.kind in COLLECTIVES and entry.seq is not None:
                     self._turns[entry.op.group, entry.seq].setdefault(rank, entry)
+                    self._first.setdefault((rank, entry.op.group), entry.seq)
+        self._finishers = Memo(self._find_finishers)
         self._members = {name: trace.members(name) or () for name in trace.groups}
         self._least: dict[str, int] = {}
         self._pending = {rank: self._open_ops(rank) for rank in trace.ranks}
@@ -53,7 +56,9 @@ class Dumps:
         self.faults = list(self._mismatches())
         self.faults = self.faults or [*self._stalled(), *self._absent(dumped=True)]
         self.faults = self.faults or [*self._absent(dumped=False), *self._cycles(), *self._met()]
-        self.gaps = [] if self.faults or not self.waits else ["ops were still in flight"]
+        ragged = any(seq > self._least_issued(group) for group, seq in self._turns)
+        moving = not self.faults and (self.waits or ragged)
+        self.gaps = ["the dumps were taken while the job still moved"] if moving else []
 
     def _least_issued(self, group: str) -> int:
         """The last collective that all dumped members are known to have issued."""
@@ -63,43 +68,46 @@ class Dumps:
         return self._least[group]
 
     def _count(self, rank: int, group: str) -> int | None:
-        if rank not in self._issued:
+        if (held := self._trace.ranks.get(rank)) is None:
             return None
         # With its ring intact from the first op on, a rank that shows none has issued none.
-        return self._issued[rank].get(group, None if self._trace.ranks[rank].cut_start else 0)
+        return held.issued.get(group, None if held.cut_start else 0)
+
+    def _is_ahead(self, entry: Entry) -> bool:
+        """Whether some dumped member has not issued a collective."""
+        return entry.op.kind in COLLECTIVES and (entry.seq or 0) > self._least_issued(
+            entry.op.group
+        )
 
     def _open_ops(self, rank: int) -> list[Entry]:
-        """gloo marks an op as over when it times out, so one that a member never issued is open."""
+        """An op that is over, though a member never issued it, has timed out."""
         return [
             entry
             for entry in self._trace.ranks[rank].entries
-            if (entry.op.kind in P2P and entry.state == "pending")
-            or (
-                entry.op.kind in COLLECTIVES
-                and (
-                    entry.state == "pending"
-                    or (entry.seq or 0) > self._least_issued(entry.op.group)
-                )
-            )
+            if (entry.state in _PENDING and entry.op.kind in COMMUNICATING)
+            or (entry.state == "unknown" and self._is_ahead(entry))
         ]
 
-    def _finished_by(self, rank: int, entry: Entry) -> list[int]:
-        """The other members that have finished a collective."""
-        group, seq = entry.op.group, entry.seq or 0
+    def _find_finishers(self, turn: _Turn) -> list[int]:
+        """The members that have finished a collective."""
+        (group, seq), issued = turn, self._turns[turn]
         if seq > self._least_issued(group):
             return []
-        issued = self._turns[group, seq]
-        # No member can finish more than this rank issued; a counter above that counts sends.
-        limit = self._issued[rank].get(group, 0)
-        return [
-            other
-            for other in self._members.get(group, ())
-            if (
-                issued[other].state == "done"
-                if other in issued
-                else seq <= self._completed.get(other, {}).get(group, 0) <= limit
-            )
-        ]
+        # Nobody finishes more than its peers issued; a counter above that counts sends.
+        limit = max(self._trace.ranks[rank].issued.get(group, 0) for rank in issued)
+
+        def finished(rank: int) -> bool:
+            if rank in issued:
+                return issued[rank].state not in _PENDING
+            # A dump may hold only pending ops, so one that starts later is past this one.
+            past = self._first.get((rank, group), 0) > seq
+            completed = self._trace.ranks[rank].completed.get(group)
+            return past if completed is None else completed >= seq and (past or completed <= limit)
+
+        return [r for r in self._members.get(group, ()) if r in self._trace.ranks and finished(r)]
+
+    def _finished(self, entry: Entry) -> list[int]:
+        return self._finishers[entry.op.group, entry.seq or 0]
 
     def _awaited_by(self, rank: int) -> list[int]:
         entry = self.waits[rank]
@@ -109,7 +117,7 @@ class Dumps:
             return sorted(peer for peer in peers if peer is not None)
         issued, finished = (
             self._turns[op.group, entry.seq or 0],
-            set(self._finished_by(rank, entry)),
+            set(self._finished(entry)),
         )
         return [
             other
@@ -144,15 +152,15 @@ class Dumps:
         for rank, pending in self._pending.items():
             # A root can finish a broadcast before the others begin it.
             for entry in (e for e in pending if e.op.kind in COLLECTIVES - ROOTED):
-                if ahead := self._finished_by(rank, entry):
-                    yield self._stall(rank, entry, ahead)
+                if ahead := self._finished(entry):
+                    yield self._stall(rank, entry, ahead, "finished")
                     break
 
-    def _stall(self, rank: int, entry: Entry, ahead: list[int]) -> Fault:
+    def _stall(self, rank: int, entry: Entry, ahead: list[int], did: str) -> Fault:
         turn = name_turn(entry, entry.seq, self._trace)
         text = (
-            f"Rank {rank} stalled in {turn} ({name_place(entry)}), which {name_ranks(ahead)} "
-            f"{verb(ahead, 'has', 'have')} finished."
+            f"Rank {rank} stalled at {turn} ({name_place(entry)}), which {name_ranks(ahead)} "
+            f"{verb(ahead, 'has', 'have')} {did}."
         )
         hint = "Its GPU or process stopped making progress: look for Xid errors in its host's log."
         finding = Finding("comms.stalled_rank", "error", text, hint)
@@ -161,7 +169,9 @@ class Dumps:
     def _absent(self, *, dumped: bool) -> Iterator[Fault]:
         waiters: dict[int, list[int]] = defaultdict(list)
         for rank, awaited in self._awaited.items():
-            absent = [r for r in awaited if r not in self.waits and (r in self._issued) == dumped]
+            absent = [
+                r for r in awaited if r not in self.waits and (r in self._trace.ranks) == dumped
+            ]
             # A rank with no dump may just have lost it, so it must be all that an op lacks.
             for other in absent if dumped or len(absent) == len(awaited) else ():
                 waiters[other].append(rank)
@@ -229,8 +239,15 @@ class Dumps:
             else:
                 continue
             seen.update(entries)
-            if entry.op.kind not in P2P and (ahead := self._finished_by(rank, entry)):
+            if entry.op.kind not in P2P and (ahead := self._finished(entry)):
                 behind = (r for r in entries if r not in ahead)
-                yield from (self._stall(r, entries[r], ahead) for r in behind)
+                yield from (self._stall(r, entries[r], ahead, "finished") for r in behind)
+            elif (
+                0
+                < len(begun := [r for r in entries if entries[r].state == "started"])
+                < len(entries)
+            ):
+                behind = (r for r in entries if r not in begun)
+                yield from (self._stall(r, entries[r], begun, "started") for r in behind)
             else:
                 yield never_finished(entries, entry.seq, self._trace)

@@ -85,13 +85,14 @@ def line_up(trace: Trace) -> Lanes:
         elif members := _members(trace, key, by_rank):
             result.lanes.append(_align(trace, Lane(key, members), by_rank, result.gaps))
         else:
-            result.gaps.append(f"the members of group {key} are not known")
+            result.gaps.append(f"the members of group {Lane(key, ()).group} are not known")
     return result
 
 
 def _members(trace: Trace, key: Key, users: dict[int, list[Entry]]) -> Sequence[int] | None:
     if not isinstance(key, str):
-        return key[1:3]
+        # Outside PARAM files, a peer is group-local until the group's members translate it.
+        return key[1:3] if trace.format == "param" or trace.members(key[0]) else None
     if (members := trace.members(key)) is not None:
         return members
     size = trace.groups[key].size if key in trace.groups else None

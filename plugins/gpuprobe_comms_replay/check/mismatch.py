@@ -25,7 +25,6 @@ from gpuprobe_comms_replay.readers.catalog import Memo
 
 _OP = attrgetter("op")
 _LOOKAHEAD = 16
-_MAX_SHIFT = 8
 _MAX_SIDES = 3
 _SAME_PATH = "Look for a branch, early exit or loop count that depends on the rank or on its data."
 
@@ -168,7 +167,7 @@ class Matcher:
         involved = Counter(rank for pair in wrong for rank in set(pair[:2]))
         culprits = sorted([r for r, n in involved.items() if n == len(wrong)] or involved)
         sender, receiver, sent, expected = wrong[0]
-        more = f", and {len(wrong) - 1:,} more pairs disagree" if len(wrong) > 1 else ""
+        more = f"; {len(wrong):,} pairs disagree" if len(wrong) > 1 else ""
         text = (
             f"The splits differ at {name_turn(entries[sender], seq, self._trace)}: "
             f"{name_ranks([sender], self._trace)} sends {sent:,} elements to rank {receiver} "
@@ -242,12 +241,10 @@ def _sides(values: Mapping[int, Any]) -> list[list[int]]:
 
 
 def _skips(short: list[int], long: list[int]) -> bool:
-    """Whether `short` is `long` without its first few ops."""
+    """Whether `short` is `long` without its first op, and maybe without later ones too."""
     shift = len(long) - len(short)
-    if shift > 0 and long[shift:][:_LOOKAHEAD] == short[:_LOOKAHEAD]:
-        return True
-    # A skip in every step adds up, so the lengths differ by more than this one skip.
-    return any(long[n : n + 3] == short[:3] for n in range(1, min(shift, _MAX_SHIFT) + 1))
+    rest = iter(long[1 : _LOOKAHEAD + min(shift, _LOOKAHEAD)])
+    return shift > 0 and all(number in rest for number in short[:_LOOKAHEAD])
 
 
 def _roomy_recv(entries: Mapping[int, Entry]) -> bool:

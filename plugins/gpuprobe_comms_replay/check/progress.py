@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import compress, count
+from operator import attrgetter, ne
 
 from gpuprobe_comms_replay.check.lanes import Key, Lane, Lanes
 from gpuprobe_comms_replay.model import Entry, Op, RankTrace, Trace
 from gpuprobe_comms_replay.readers.catalog import Memo
 
 _Runner = Iterator[None]
+_INDEX = attrgetter("index")
 
 
 @dataclass(eq=False)
@@ -54,14 +58,17 @@ def run(trace: Trace, lanes: Lanes, mismatches: Mapping[Lane, int]) -> Standstil
 
     Ranks that left no file are taken to issue whatever is asked of them.
     """
+    good = {lane: mismatches.get(lane, len(lane.seqs)) for lane in lanes.lanes}
+    start = min((_in_step_until(lane, good[lane]) for lane in lanes.lanes), default=math.inf)
     meetings = []
-    for lane in lanes.lanes:
-        good = mismatches.get(lane, len(lane.seqs))
-        absent = [len(lane.rows)] * good + [len(lane.rows) + 1] * (len(lane.seqs) - good)
+    for lane, matched in good.items():
+        size = len(lane.rows)
+        past = bisect_left(next(iter(lane.rows.values()), []), start, key=_INDEX)
+        absent = [0] * past + [size] * (matched - past) + [size + 1] * (len(lane.seqs) - matched)
         meetings.append(_Meeting(lane, absent))
     # A job that was seen to finish did not deadlock, whatever order its threads' ops are in.
     finished = trace.format == "recording" and all(map(ran_to_its_end, trace.ranks.values()))
-    machine = _Machine(lanes.keys, meetings, blocks=not finished)
+    machine = _Machine(lanes.keys, meetings, start, blocks=not finished)
     machine.run(trace)
     stuck = {m.lane: found for m in meetings if (found := _stuck(m, machine.blocked))}
     waits = {
@@ -80,6 +87,22 @@ def run(trace: Trace, lanes: Lanes, mismatches: Mapping[Lane, int]) -> Standstil
     return Standstill(list(stuck.values()), unseen | waits)
 
 
+def _in_step_until(lane: Lane, matched: int) -> float:
+    """The entry index below which all members issue each op of a lane at one and the same index.
+
+    Below that in every lane, the index is an order in which all ops complete, so there is no
+    need to run them. In a job whose ranks all do the same, that is everything before the fault.
+    """
+    first, *others = [list(map(_INDEX, row)) for row in lane.rows.values()] or [[]]
+    agreed = min(matched, len(first))
+    for indices in others:
+        if indices != first:
+            agreed = min(
+                agreed, len(indices), next(compress(count(), map(ne, indices, first)), agreed)
+            )
+    return min((entry.index for entry in lane.at(agreed).values()), default=math.inf)
+
+
 def _stuck(meeting: _Meeting, blocked: Mapping[int, tuple[Entry, _Meeting]]) -> Stuck | None:
     position = next(compress(count(), meeting.absent), None)
     if position is None:
@@ -96,15 +119,18 @@ def _stuck(meeting: _Meeting, blocked: Mapping[int, tuple[Entry, _Meeting]]) -> 
 class _Machine:
     """Each rank is a generator, which yields when it blocks."""
 
-    def __init__(self, keys: Memo[Op, Key | None], meetings: list[_Meeting], blocks: bool) -> None:
+    def __init__(
+        self, keys: Memo[Op, Key | None], meetings: list[_Meeting], start: float, blocks: bool
+    ) -> None:
         self.blocked: dict[int, tuple[Entry, _Meeting]] = {}
-        self._keys, self._blocks = keys, blocks
+        self._keys, self._start, self._blocks = keys, start, blocks
         self._ready: list[_Runner] = []
         self._runners: dict[int, _Runner] = {}
         self._slots: dict[int, dict[Key | None, tuple[_Meeting, Iterator[int]]]] = defaultdict(dict)
         for meeting in meetings:
             for rank, positions in meeting.lane.positions.items():
-                self._slots[rank][meeting.lane.key] = meeting, iter(positions)
+                past = bisect_left(meeting.lane.entries[rank], start, key=_INDEX)
+                self._slots[rank][meeting.lane.key] = meeting, iter(positions[past:])
 
     def run(self, trace: Trace) -> None:
         self._runners = {rank: self._rank(rank, held.entries) for rank, held in trace.ranks.items()}
@@ -118,7 +144,7 @@ class _Machine:
         me, ready = self._runners[rank], self._ready
         requests: dict[int | None, list[tuple[_Meeting, int]]] = {}
         batch: list[tuple[_Meeting, int]] = []
-        for entry in entries:
+        for entry in entries[bisect_left(entries, self._start, key=_INDEX) :]:
             op = entry.op
             if slot := slots.get(keys[op]):
                 meeting, positions = slot

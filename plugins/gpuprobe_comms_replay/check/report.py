@@ -37,15 +37,24 @@ _FAULT_COLUMNS = (
 )
 
 
-def check_report(traces: Sequence[Trace]) -> Report:
-    """Check each job apart. The summary is of the gravest, and among equals of the first."""
+def check_report(traces: Sequence[Trace], *, judged_from: int = 0) -> Report:
+    """Check each job apart. The summary is of the gravest, and among equals of the first.
+
+    Attempts before `judged_from` give only warnings.
+    """
     jobs = [(trace, check_trace(trace)) for trace in map(spread_for_check, traces)]
-    trace, verdict = max(jobs, key=lambda job: _GRAVITY.index(job[1].status))
+    trace, verdict = max(
+        jobs, key=lambda job: (job[0].attempt >= judged_from, _GRAVITY.index(job[1].status))
+    )
     report = Report("gpuprobe.comms.check/1", _title(trace, verdict), _summary(trace, verdict))
     for held, outcome in jobs:
         prefix = f"{held.label}: " if len(jobs) > 1 else ""
-        report.findings += [replace(f, message=prefix + f.message) for f in outcome.findings]
-        report.checks += [replace(check, name=prefix + check.name) for check in outcome.checks]
+        findings = [replace(f, message=prefix + f.message) for f in outcome.findings]
+        if held.attempt < judged_from:
+            report.findings += [replace(finding, severity="warning") for finding in findings]
+        else:
+            report.findings += findings
+            report.checks += [replace(c, name=prefix + c.name) for c in outcome.checks]
     job = ["job"] * (len(jobs) > 1)
     if job:
         report.summary["job"] = trace.label

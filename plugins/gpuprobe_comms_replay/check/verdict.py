@@ -11,7 +11,7 @@ from gpuprobe import Check, Finding
 from gpuprobe_comms_replay.check import progress
 from gpuprobe_comms_replay.check.blame import Blame
 from gpuprobe_comms_replay.check.dumps import Dumps
-from gpuprobe_comms_replay.check.faults import Fault, name_ranks, sentence, verb
+from gpuprobe_comms_replay.check.faults import Fault, name_group, name_ranks, sentence, verb
 from gpuprobe_comms_replay.check.lanes import common_window, line_up
 from gpuprobe_comms_replay.check.mismatch import Matcher
 from gpuprobe_comms_replay.check.validity import survey
@@ -20,6 +20,8 @@ from gpuprobe_comms_replay.readers.jobs import collector_paused
 from gpuprobe_comms_replay.wording import counted
 
 _MAX_FINDINGS = 5
+_GAP_CODES = ("comms.inconclusive", "comms.incomplete")
+_SHIFT_CODES = ("comms.missing_collective", "comms.extra_collective")
 _CHECKS = {
     "every op is valid": ("comms.invalid_op",),
     "every member issues every collective, in one order": (
@@ -97,14 +99,19 @@ def check_trace(trace: Trace) -> Verdict:
     )
 
 
-_GAP_CODES = ("comms.inconclusive", "comms.incomplete")
-
-
 def _run(trace: Trace) -> tuple[list[Fault], list[str], dict[int, Entry]]:
     if trace.format == "recording" and all(r.ending == "window" for r in trace.ranks.values()):
         trace = common_window(trace)  # gpuprobe ended the job, wherever each rank then stood.
     lanes, matcher = line_up(trace), Matcher(trace)
     mismatches = {lane: found for lane in lanes.lanes if (found := matcher.first(lane))}
+    for lane, (position, fault) in list(mismatches.items()):
+        # Without sequence numbers, nothing says that profiled windows began at the same op.
+        unnumbered = trace.ranks[fault.rank].cut_start and fault.entry.seq is None
+        if unnumbered and position == 0 and fault.finding.code in _SHIFT_CODES:
+            lanes.lanes.remove(lane)
+            lanes.gaps.append(
+                f"the traces begin at different ops of {name_group(lane.group, trace)}"
+            )
     still = progress.run(trace, lanes, {lane: found[0] for lane, found in mismatches.items()})
     blame = Blame(trace, lanes, still, mismatches)
     faults = sorted(blame.faults, key=lambda fault: fault.entry.index)

@@ -28,7 +28,7 @@ def install(torch: Any, runtime: Runtime, keep_last: int | None) -> None:
     hooks.watch_operators()
     hooks.watch_waits()
     hooks.watch_default_group()
-    runtime.on_fork(recorder.reset)
+    runtime.on_fork(recorder.forked)
     runtime.on_tick(recorder.tick)
     runtime.on_error(recorder.uncaught)
     runtime.on_exit(recorder.exit)

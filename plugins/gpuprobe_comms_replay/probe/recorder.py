@@ -49,10 +49,15 @@ class Recorder:
         self._torch, self._dist = torch, torch.distributed
         self._runtime, self._keep_last = runtime, keep_last
         self._stacks = Stacks(torch.__file__)
-        self.reset()
+        self._inherited: list[Any] = []
+        self._reset()
 
-    def reset(self) -> None:
-        """Start afresh, as the child of a fork must."""
+    def forked(self) -> None:
+        """Start afresh, but keep the parent's Works: freeing one would call CUDA in the child."""
+        self._inherited += [self._handing_over, self._running]
+        self._reset()
+
+    def _reset(self) -> None:
         self.journal = Journal(self._runtime, self._keep_last)
         self._lock = threading.RLock()
         self._groups: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
@@ -106,7 +111,7 @@ class Recorder:
         tensor = first_tensor(next(values)) if output is None else output
         if tensor is None or tensor.is_meta:
             return None  # A compiler is tracing; nothing is sent.
-        self._poll()
+        self._poll(until_running=True)
         group = self._group(self._dist.ProcessGroup.unbox(args["process_group"]))
         site = self._stacks.here()
         op = describe(operator, args, group.ranks, group.rank)
@@ -201,13 +206,17 @@ class Recorder:
             more = {"src": source, "seq": self.journal.count_message({**call.op, "src": source})}
         self.journal.end(index, "done" if call.on_host else "queued", **more)
 
-    def _poll(self) -> None:
+    def _poll(self, until_running: bool = False) -> None:
         """Notice the ops that completed without a wait that Python could see."""
         with self._lock:
-            for index, work in list(self._running.items()):
+            complete = []
+            for index, work in self._running.items():
                 if work.is_completed():
-                    del self._running[index]
-                    self.journal.write({"e": "seen", "i": index, **_outcome(work)})
+                    complete.append(index)
+                elif until_running:
+                    break
+            for index in complete:
+                self.journal.write({"e": "seen", "i": index, **_outcome(self._running.pop(index))})
 
     def tick(self) -> None:
         if not self.journal.started:

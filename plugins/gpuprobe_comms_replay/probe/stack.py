@@ -83,10 +83,13 @@ class Stacks:
             if name == "distributed/distributed_c10d.py":
                 return _File("c10d", name)
             return _File("skip", name, next((m for p, m in _MARKERS if name.startswith(p)), ""))
+        generated = path.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in path
+        wrapper = os.path.basename(path) == "typing_extensions.py"  # of deprecated functions
+        if generated or wrapper or path.startswith(self._own) or "_gpuprobe_runtime" in path:
+            return _File("skip", path)
         for folder in ("site-packages", "dist-packages"):
             if folder + os.sep in path:
                 return _File("library", path.rpartition(folder + os.sep)[2])
-        generated = path.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in path
-        if generated or path.startswith((self._own, self._stdlib)) or "_gpuprobe_runtime" in path:
+        if path.startswith(self._stdlib):
             return _File("skip", path)
         return _File("user", path.removeprefix(self._start))

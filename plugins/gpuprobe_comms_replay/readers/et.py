@@ -73,7 +73,11 @@ class _Call:
 
 def looks_like(head: bytes) -> bool:
     """Whether a file that starts so is an execution trace."""
-    return bool(re.search(rb'"nodes"\s*:\s*\[', head)) and b'"traceEvents"' not in head
+    return (
+        head.lstrip().startswith(b"{")
+        and bool(re.search(rb'"nodes"\s*:\s*\[', head))
+        and b'"traceEvents"' not in head
+    )
 
 
 def read(path: Path, named_rank: int | None, catalog: Catalog) -> Part:

@@ -47,8 +47,10 @@ def is_pickle(head: bytes) -> bool:
 
 def looks_like_json(head: bytes) -> bool:
     """Whether a JSON file that starts so is a dump."""
-    return b'"traceEvents"' not in head and bool(
-        re.search(rb'"(collective_seq_id|pg_status)"\s*:|"pg_config"\s*:\s*\{', head)
+    return (
+        head.lstrip().startswith(b"{")
+        and b'"traceEvents"' not in head
+        and bool(re.search(rb'"(collective_seq_id|pg_status)"\s*:|"pg_config"\s*:\s*\{', head))
     )
 
 
@@ -71,7 +73,9 @@ def read(path: Path, named_rank: int | None, catalog: Catalog) -> Part:
         _mark_batches(trace.entries, records, catalog)
         rebase_times(trace.entries)
         place = "pg_status"
-        _read_counters(trace, records, dump.get("pg_status") or {}, names)
+        # gloo's counters include its sends and receives, which leave no entry.
+        if not any(record["profiling_name"].startswith("gloo:") for record in records):
+            _read_counters(trace, records, dump.get("pg_status") or {}, names)
     except MALFORMED as error:
         raise damaged(path, place, error) from None
     catalog.cannot_see("roots, reduce ops, splits and waits")
@@ -128,15 +132,18 @@ def _entry(
 
 
 def _state(record: dict[str, Any], backend: str | None) -> State:
-    # gloo never advances `state`. NCCL also retires an op that timed out.
-    done = record.get("state") == "completed" or (backend != "nccl" and record.get("retired"))
-    return "done" if done else "pending"
+    if record.get("state") == "completed":
+        return "done"
+    # gloo never advances `state`, and retires an op that timed out like one that completed.
+    if backend == "gloo" and record.get("retired"):
+        return "unknown"
+    return "started" if record.get("state") == "started" else "pending"
 
 
 def _source(frames: list[dict[str, Any]]) -> str:
     for frame in frames:
         file = str(frame.get("filename", ""))
-        if file.endswith(".py") and not re.search(r"(^|/)torch/", file):
+        if file.endswith(".py") and not re.search(r"(^|/)(torch|bootstrap/probes)/", file):
             return f"{file.rpartition('site-packages/')[2]}:{frame['line']} in {frame['name']}"
     return ""
 
@@ -199,8 +206,8 @@ def finish(trace: Trace, catalog: Catalog) -> None:
             rank.completed.pop(name, None)
         for entry in rank.entries:
             op = entry.op
-            if op.kind in ("gather", "scatter") and op.group_size is None:
-                share = replace(op, **{"out_elems" if op.kind == "gather" else "in_elems": 0})
+            if op.kind in ("gather", "all_gather", "scatter") and op.group_size is None:
+                share = replace(op, **{"in_elems" if op.kind == "scatter" else "out_elems": 0})
                 entry.op = catalog.op(fill_sizes(share, len(trace.members(op.group) or ())))
             if op.kind in COLLECTIVES and entry.seq is not None:
                 rank.issued[op.group] = max(rank.issued.get(op.group, 0), entry.seq)

@@ -85,7 +85,7 @@ def read(path: Path, named_rank: int | None, catalog: Catalog) -> Part:
     except MALFORMED as error:
         raise damaged(path, place, error) from None
     if bare := len(calls) - len(described):
-        trace.gaps.append(f"{bare} collectives have no name or size, as before torch 2.2")
+        trace.gaps.append(f"{bare} collectives have no name or size; older profilers omit them")
     elif not calls:
         trace.gaps.append("it has no record_param_comms event; gloo writes none")
     if reader.truncated or reader.skipped:

@@ -7,10 +7,10 @@ for just them. Columns are then turned into entries without Python code for each
 from __future__ import annotations
 
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
-from itertools import repeat
-from operator import attrgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +99,10 @@ class ParamReader:
     def read(self, path: Path, rank: int | None) -> Part:
         """One file. With no rank it is the file of every rank."""
         rows = self._decode(path)
-        ops = self._resolve_groups(self._convert(path, self._ops, map(self._op_values, rows)), rank)
+        ops = self._convert(path, self._ops, map(self._op_values, rows))
+        counts = Counter(ops)
+        if changed := self._resolve_groups(counts, rank):
+            ops = list(map(changed.get, ops, ops))
         durations = self._column(rows, "duration_ns")
         if latencies := self._column(rows, "latency_us"):
             durations = [None if us is None else us * 1000 for us in latencies]
@@ -119,13 +122,15 @@ class ParamReader:
                 map(self._sources.__getitem__, sources) if sources else repeat(""),
             )
         )
-        distinct = set(ops)
-        if any(op.kind == "compute" for op in distinct):
+        if any(op.kind == "compute" for op in counts):
             self._describe_compute(path, entries, self._column(rows, "recipe_by_rank"))
         requests = self._column(rows, "req")
-        if requests or any(op.kind == "wait" for op in distinct):
-            self._link_waits(entries, requests or [None] * len(rows))
-        if rank is not None and any(op.kind in P2P and op.own_rank != rank for op in distinct):
+        waits = sum(count for op, count in counts.items() if op.kind == "wait")
+        if self._link_named(entries, requests, set(counts)) < waits:
+            self._link_unnamed(entries, requests)
+        if rank is not None and any(
+            op.kind in P2P and op.own_rank not in (None, rank) for op in counts
+        ):
             entries = own_entries(entries, rank, {})
         return Part(RankTrace(rank or 0, entries, str(path)))
 
@@ -164,9 +169,8 @@ class ParamReader:
             raise damaged(path, f"entry {len(ops)}", error) from None
         return ops
 
-    def _resolve_groups(self, ops: list[Op], rank: int | None) -> list[Op]:
-        """Give ops the job's names for this file's groups, and sends and receives their own end."""
-        distinct = dict.fromkeys(ops)
+    def _resolve_groups(self, distinct: Counter[Op], rank: int | None) -> dict[Op, Op]:
+        """New ops: with the job's names for this file's groups, and a message's own end."""
         spelt = dict.fromkeys(op.group for op in distinct)
         names = dict(name.split("\0", 1) for name in spelt if "\0" in name)
         renamed = {name: name.partition("\0")[2] or names.get(name, name) for name in spelt}
@@ -177,7 +181,7 @@ class ParamReader:
                 new = replace(new, src=rank) if op.kind == "send" else replace(new, dst=rank)
             if new is not op:
                 changed[op] = self._catalog.op(new)
-        return list(map(changed.get, ops, ops)) if changed else ops
+        return changed
 
     def _describe_compute(self, path: Path, entries: list[Entry], recipes: list[Any]) -> None:
         for entry in entries:
@@ -193,30 +197,39 @@ class ParamReader:
             if compute is not entry.op.compute:
                 entry.op = self._catalog.op(replace(entry.op, compute=compute))
 
-    def _link_waits(self, entries: list[Entry], requests: list[Any]) -> None:
-        """Point each wait at its op: the latest with its id, or with no ids the oldest open one."""
-        latest: dict[Any, Entry] = {}
-        by_group: dict[tuple[str, Any], Entry] = {}
-        unnamed: deque[Entry] = deque()
-        asynchronous = self._asynchronous
-        for entry, request in zip(entries, requests, strict=True):
+    def _link_named(self, entries: list[Entry], requests: list[Any], distinct: set[Op]) -> int:
+        """Point each wait that has an id at the latest op with it. Returns how many have one."""
+        grouped = any(op.kind == "wait" and op.group != DEFAULT_GROUP for op in distinct)
+        latest: dict[Any, int] = {}
+        asynchronous, waits = self._asynchronous, 0
+        named = map(is_not, requests, repeat(None))
+        for entry, request in compress(zip(entries, requests, strict=False), named):
             op = entry.op
             if op.kind == "wait":
-                if request is None:
-                    target = unnamed.popleft() if unnamed else None
-                else:
-                    target = by_group.get((op.group, request)) or latest.get(request)
-                if target is not None:
-                    entry.waits_for = target.index
-                    target.op = asynchronous[target.op]
-            elif request is not None:
-                latest[request] = entry
-                if op.group != DEFAULT_GROUP:
-                    by_group[op.group, request] = entry
-                if op.blocking is None:
-                    entry.op = asynchronous[op]
-            elif not (op.blocking or op.batched) and op.kind not in ("init", "compute"):
-                unnamed.append(entry)
+                waits += 1
+                index = latest.get((op.group, request)) if grouped else None
+                entry.waits_for = latest.get(request) if index is None else index
+                continue
+            latest[request] = entry.index
+            if grouped:
+                latest[op.group, request] = entry.index
+            if op.blocking is None:
+                entry.op = asynchronous[op]
+        return waits
+
+    def _link_unnamed(self, entries: list[Entry], requests: list[Any]) -> None:
+        """A wait with no id completes the oldest op that is still open."""
+        taken = {entry.waits_for for entry in entries}
+        open_ops: deque[Entry] = deque()
+        for entry in entries:
+            op = entry.op
+            if op.kind != "wait":
+                awaitable = op.kind not in ("init", "compute") and not (op.blocking or op.batched)
+                if awaitable and entry.index not in taken:
+                    open_ops.append(entry)
+            elif open_ops and not (requests and requests[entry.index] is not None):
+                target = open_ops.popleft()
+                entry.waits_for, target.op = target.index, self._asynchronous[target.op]
 
 
 def _marker_stack(value: Any) -> tuple[str, ...]:
