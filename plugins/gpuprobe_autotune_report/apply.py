@@ -10,6 +10,7 @@ import msgspec
 
 from gpuprobe import UsageError
 from gpuprobe.files import PathLike
+from gpuprobe_autotune_report.probe.pins import UnpinnedKeyError
 from gpuprobe_autotune_report.readers.pins import load_pins
 
 
@@ -40,7 +41,8 @@ def apply_pins(path: PathLike, *, strict: bool = False, no_tuning: bool = False)
     from gpuprobe_autotune_report.probe.hooks import install
     from gpuprobe_autotune_report.probe.session import Session
 
-    install(Session(None, _guard, _warn)).follow(settings["pins"], settings["unseen"])
+    session = install(Session(None, _guard, _warn))
+    session.follow(settings["pins"], settings["unseen"], UnpinnedKeyError)
 
 
 def _warn(message: str) -> None:

@@ -198,14 +198,14 @@ def _changed(pairs: list[Pair], severity: Severity) -> Iterator[Finding]:
         timed = pair.change_pct is not None
         times = f" ({pair.a.time_ms:.4g} to {pair.b.time_ms:.4g} ms)" if timed else ""
         ties = sum(p.near_tie for p in own)
-        causes = [*_causes(pair.a, pair.b), *([f"{ties} of them a near tie"] if ties else [])]
+        causes = [*_causes(pair.a, pair.b), *([count(ties, "near tie")] if ties else [])]
         yield Finding(
             "autotune.changed",
             severity,
             f"The winner of {name} changed for {count(len(own), 'key')}"
             f"{f' ({some(causes)})' if causes else ''}. For {pair.sample.key.text or 'its key'}, "
             f"{pair.a.spelt()} became {pair.b.spelt()}{times}.",
-            "To keep A's choices, pin them with `gpuprobe autotune pin A --to pins.json`.",
+            "To hold a job to its choices, record it with `autotune run` and use `autotune pin`.",
         )
 
 

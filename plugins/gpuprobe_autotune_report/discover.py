@@ -9,15 +9,17 @@ from __future__ import annotations
 import gc
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 # Where wrappers keep what they wrap: Triton's own, functools.wraps and partial, and others' habits.
 _LINKS = ("fn", "base_fn", "__wrapped__", "func", "kernel", "inner", "wrapped", "_fn", "_kernel")
+_TELLING = frozenset(("cache", *_LINKS))
+_DATA = (MemberDescriptorType, dict)
 _DEEPEST = 16
-_NOTHING: Mapping[str, Any] = {}
+_NOTHING: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -34,25 +36,23 @@ class _Reader:
     """Attribute access that runs no Python code. What it learns of a class is kept for one scan."""
 
     def __init__(self) -> None:
-        self._classes: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self.classes: dict[int, tuple[Any, dict[str, Any]]] = {}
 
-    def _describe(self, kind: type) -> tuple[Any, dict[str, Any]]:
-        if id(kind) not in self._classes:
+    def describe(self, kind: type) -> tuple[Any, dict[str, Any]]:
+        """What reads an instance's `__dict__`, and the class's slots or dicts of interest."""
+        if id(kind) not in self.classes:
             getter, members = None, {}
             for base in reversed(type.__dict__["__mro__"].__get__(kind)):
                 own = type.__dict__["__dict__"].__get__(base)
                 if type(own.get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType):
                     getter = own["__dict__"].__get__
-                members.update({name: own[name] for name in ("cache", *_LINKS) if name in own})
-            self._classes[id(kind)] = getter, members
-        return self._classes[id(kind)]
+                named = ((name, own[name]) for name in _TELLING if name in own)
+                members.update({name: m for name, m in named if issubclass(type(m), _DATA)})
+            self.classes[id(kind)] = getter, members
+        return self.classes[id(kind)]
 
-    def has_attributes(self, kind: type) -> bool:
-        """Whether an instance could hold a cache or wrap something."""
-        return not issubclass(kind, type) and any(self._describe(kind))
-
-    def namespace(self, value: Any) -> Mapping[str, Any]:
-        getter = self._describe(type(value))[0]
+    def namespace(self, value: Any) -> dict[str, Any]:
+        getter = self.describe(type(value))[0]
         found = getter(value) if getter else None
         return found if type(found) is dict else _NOTHING
 
@@ -60,7 +60,7 @@ class _Reader:
         own = self.namespace(value)
         if name in own:
             return own[name]
-        member = self._describe(type(value))[1].get(name)
+        member = self.describe(type(value))[1].get(name)
         if type(member) is MemberDescriptorType:
             try:
                 return member.__get__(value)
@@ -73,8 +73,9 @@ class _Reader:
         queue, seen = [value], {id(value)}
         for item in queue:
             yield item
+            own, members = self.namespace(item), self.describe(type(item))[1]
             for link in _LINKS:
-                inner = self.get(item, link)
+                inner = self.get(item, link) if link in own or link in members else None
                 if inner is not None and id(inner) not in seen and len(queue) < _DEEPEST:
                     seen.add(id(inner))
                     queue.append(inner)
@@ -85,7 +86,12 @@ def find_autotuners() -> list[Found]:
     reader, classes = _Reader(), _triton_classes()
     modules = _loaded_modules(reader)
     found: dict[int, Found] = {}
+    seen: dict[int, Any] = {}
     for module, name, value in _attributes(reader, modules):
+        # Much is imported into many modules.
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
         for item in reader.chain(value):
             if id(item) not in found and (id(type(item)) in classes or _has_configs(reader, item)):
                 found[id(item)] = _named(reader, item, name, module, modules)
@@ -107,7 +113,7 @@ def _triton_classes() -> dict[int, type]:
     return {id(kind): kind for kind in classes}
 
 
-_Modules = dict[int, tuple[str, Mapping[str, Any]]]
+_Modules = dict[int, tuple[str, dict[str, Any]]]
 
 
 def _loaded_modules(reader: _Reader) -> _Modules:
@@ -121,24 +127,30 @@ def _loaded_modules(reader: _Reader) -> _Modules:
 
 
 def _attributes(reader: _Reader, modules: _Modules) -> Iterator[tuple[str, str, Any]]:
-    """The module attributes that may be or wrap a tuner. Adds modules that only they refer to."""
-    queue, useful = list(modules.values()), {}
+    """The module attributes that may be or wrap a tuner. Adds modules that only they refer to.
+
+    With transformers loaded there are some 200,000 attributes, so most must cost almost nothing.
+    """
+    queue = list(modules.values())
     for module, namespace in queue:
-        for name, value in list(namespace.items()):
+        for name, value in namespace.copy().items():
             kind = type(value)
             if kind is FunctionType:
-                if hasattr(value, "__wrapped__") or hasattr(value, "cache"):
+                if hasattr(value, "__wrapped__"):
                     yield module, name, value
                 continue
-            if id(kind) not in useful:
-                useful[id(kind)] = reader.has_attributes(kind)
-            if not useful[id(kind)]:
+            if kind is str or kind is type or kind is int:
                 continue
-            if not issubclass(kind, ModuleType):
+            getter, members = reader.classes.get(id(kind)) or reader.describe(kind)
+            if not (getter or members) or issubclass(kind, type):
+                continue
+            own = reader.namespace(value)
+            if issubclass(kind, ModuleType):
+                if id(own) not in modules:
+                    modules[id(own)] = str(own.get("__name__", name)), own
+                    queue.append(modules[id(own)])
+            elif members or not own.keys().isdisjoint(_TELLING):
                 yield module, name, value
-            elif id(inner := reader.namespace(value)) not in modules:
-                modules[id(inner)] = str(inner.get("__name__", name)), inner
-                queue.append(modules[id(inner)])
 
 
 def _has_configs(reader: _Reader, value: Any) -> bool:

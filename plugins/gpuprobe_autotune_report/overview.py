@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpuprobe import Check, Finding, Report, Run
+from gpuprobe.report import Severity
 from gpuprobe_autotune_report import tables
 from gpuprobe_autotune_report.explain.failures import failure_findings, pin_findings
 from gpuprobe_autotune_report.explain.retuning import retuning_findings
@@ -45,10 +46,14 @@ def overview(schema: str, inputs: Inputs) -> Report:
     names = KernelNames(kernels)
     pinned = {str(run.folder) for run in inputs.runs if run.settings(PROBE).get("pins")}
     findings, lists = inputs.findings, []
-    for (scope, kernel), own in group_by(tunings, lambda t: (t.worker.scope, t.kernel)).items():
+    scoped = group_by(tunings, lambda tuning: (tuning.worker.scope, tuning.kernel))
+    uses = Counter(names(kernel) for _, kernel in scoped)
+    for (scope, kernel), own in scoped.items():
+        place = ", ".join(filter(None, (scope, kernel.card)))
+        name = f"{names(kernel)} (in {place})" if uses[names(kernel)] > 1 else names(kernel)
         if found := shortlist(own):
             lists.append((kernel, found))
-        findings += _kernel_findings(names(kernel), own, found, scope in pinned)
+        findings += _kernel_findings(name, own, found, scope in pinned)
     for run in inputs.runs:
         findings += _run_findings(run, [t for t in tunings if t.worker.scope == str(run.folder)])
     if any(kernel.card == INTERPRETER for kernel in kernels):
@@ -126,11 +131,9 @@ def nothing_tuned(run: Run, strict: bool = False) -> Finding:
         )
     if any(note["inductor"] for note in notes):
         hint += " For torch.compile's kernels, give Inductor's cache folder to `autotune report`."
-    alone = "error" if strict else "warning"
-    message = f"The job tuned nothing: {why}."
-    return Finding(
-        "autotune.nothing_tuned", alone if run.alone or strict else "info", message, hint
-    )
+    # Strict pins are a gate, and a job that launched nothing has not passed it.
+    severity: Severity = "error" if strict else "warning" if run.alone else "info"
+    return Finding("autotune.nothing_tuned", severity, f"The job tuned nothing: {why}.", hint)
 
 
 def _summary(inputs: Inputs, kernels: dict[Kernel, list[Tuning]]) -> dict[str, Any]:

@@ -32,11 +32,12 @@ def selftest(ctx: Context, probe: Probe) -> Report:
     report.files = report.files if kept else {}
     report.findings = [finding for finding in report.findings if finding.code not in _ADVICE]
     report.checks = [check for check in report.checks if not set(check.codes) & set(_ADVICE)]
-    _add_results(report, json.loads(results_file.read_text()) if results_file.exists() else [])
+    add_results(report, json.loads(results_file.read_text()) if results_file.exists() else [])
     return report
 
 
-def _add_results(report: Report, results: list[dict[str, Any]]) -> None:
+def add_results(report: Report, results: list[dict[str, Any]]) -> None:
+    """Put the comparisons with torch at the head of the run's report."""
     kernels = report.tables.get("kernels")
     card = next(iter(kernels.columns["card"]), None) if kernels else None
     report.summary = {"device": card, "interpreted": card == INTERPRETER, **report.summary}

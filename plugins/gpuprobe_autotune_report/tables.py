@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpuprobe import Chart, Series, Table
+from gpuprobe.report import ColumnType, unit_of
 from gpuprobe_autotune_report.explain.shortlist import Shortlist
 from gpuprobe_autotune_report.explain.timings import TOLERANCE_PCT, median_times
 from gpuprobe_autotune_report.model import SHORT_NOTE, Kernel, Source, Tuning, group_by
@@ -14,6 +15,19 @@ from gpuprobe_autotune_report.wording import KernelNames
 
 CHARTED_KERNELS = 12
 CHARTED_KEYS = 8
+
+
+_TYPES: dict[str, ColumnType] = {
+    **dict.fromkeys(("key", "config", "runner_up"), "json"),
+    **dict.fromkeys(("rank", "registers", "bytes"), "int"),
+    **dict.fromkeys(("fits", "winner"), "bool"),
+    **dict.fromkeys(("s", "ms", "pct"), "float"),
+}
+
+
+def column_types(names: Iterable[str]) -> dict[str, ColumnType]:
+    """Types by name or unit, so that a column has the same type when it holds no value."""
+    return {name: kind for name in names if (kind := _TYPES.get(unit_of(name) or name))}
 
 
 def _total_s(tunings: Sequence[Tuning]) -> float | None:
@@ -53,14 +67,13 @@ def configs_table(tunings: Sequence[Tuning], names: KernelNames) -> Table:
     }
     brief = ["rank"] if len(set(columns["rank"])) > 1 else []
     brief += ["kernel", *(["module"] if names.repeat else []), "for", "choice"]
-    brief += ["origin"] if len(set(columns["origin"])) > 1 else []
+    brief += ["origin"] if len({t.origin for t in rows if t.worker.host}) > 1 else []
     return Table(
         columns,
         "Chosen configs",
         SHORT_NOTE,
         brief=_filled(columns, [*brief, "tuning_s", "margin_pct"]),
-        types={"rank": "int", "key": "json", "config": "json", "runner_up": "json"}
-        | dict.fromkeys(("tuning_s", "time_ms", "margin_pct"), "float"),
+        types=column_types(columns),
     )
 
 
@@ -109,13 +122,11 @@ def candidates_table(tunings: Sequence[Tuning]) -> Table:
         "module": [t.kernel.module for t in owners],
         "process": [t.worker.label for t in owners],
     }
-    floats = "time_ms", "p20_ms", "p80_ms", "slower_pct", "cost_s"
     return Table(
         columns,
         "Every candidate",
         brief=[],
-        types={"rank": "int", "key": "json", "config": "json", "winner": "bool"}
-        | dict.fromkeys(floats, "float"),
+        types=column_types(columns),
     )
 
 

@@ -104,7 +104,7 @@ def shortlist_finding(name: str, found: Shortlist) -> Finding | None:
         claim = f"{size} within {TOLERANCE_PCT:g}% of the best for every key seen has {len(kept)}"
     else:
         claim = "The source has no times, so keep the winners"
-    saved = f" Dropping the rest saves {seconds(found.saved_s)}." if found.saved_s else ""
+    saved = f" Dropping the rest saves about {seconds(found.saved_s)}." if found.saved_s else ""
     return Finding(
         "autotune.never_wins",
         "info",

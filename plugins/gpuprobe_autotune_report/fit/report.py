@@ -14,6 +14,7 @@ from gpuprobe_autotune_report.fit.plan import Variant, variants
 from gpuprobe_autotune_report.model import SHORT_NOTE, group_by
 from gpuprobe_autotune_report.overview import nothing_tuned
 from gpuprobe_autotune_report.readers.run import open_run, read_run
+from gpuprobe_autotune_report.tables import column_types
 from gpuprobe_autotune_report.wording import KernelNames, count, some
 
 _USAGE = ("registers", "spill_bytes", "occupancy_pct")
@@ -156,8 +157,7 @@ def _table(rows: list[Row]) -> Table:
         "What each config needs",
         f"* marks a winner. A config has a row for each set of argument hints. {SHORT_NOTE}",
         ["kernel", "choice", "target", "fits", "shared_bytes", *_USAGE],
-        {"fits": "bool", "occupancy_pct": "float"}
-        | dict.fromkeys(("shared_bytes", "registers", "spill_bytes"), "int"),
+        column_types(("fits", "shared_bytes", *_USAGE)),
     )
 
 

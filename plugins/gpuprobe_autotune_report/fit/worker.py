@@ -75,7 +75,7 @@ class Builder:
         return self._built[digest]
 
     def _define(self, digest: str) -> Any:
-        record = self._functions[digest]
+        record = self._functions.get(digest) or _opaque("a function with no source file")
         scope: dict[str, Any] = {"__name__": f"recorded_{digest[:16]}"}
         own = [name for name, value in record["globals"].items() if value == {"itself": True}]
         scope.update({k: self.value(v) for k, v in record["globals"].items() if k not in own})

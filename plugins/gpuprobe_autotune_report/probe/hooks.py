@@ -57,7 +57,8 @@ def _adopt(tuner: Any, session: Session) -> None:
 
 def _first_launch(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """With one config there is never a miss, yet `fit` needs that kernel's arguments too."""
-    vars(tuner).pop("run", None)
+    if getattr(vars(tuner).get("run"), "__func__", None) is _first_launch:
+        vars(tuner).pop("run", None)
     try:
         return type(tuner).run(tuner, *args, **kwargs)
     finally:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .keys import layers
-from .source import Sources, decorator_of
+from .source import Sources
 
 INTERPRETER = "interpreter"
 
@@ -26,8 +26,8 @@ class Kernel:
 
 
 def jitted_in(tuner: Any) -> Any:
-    """The `triton.jit` function under a tuner and its wrappers."""
-    return next(layer for layer in layers(tuner) if decorator_of(layer))
+    """The innermost wrapper of a tuner's function, which is what `triton.jit` made."""
+    return list(layers(tuner))[-2]
 
 
 def is_interpreted(tuner: Any) -> bool:
@@ -52,7 +52,11 @@ def describe(tuner: Any, sources: Sources) -> Kernel:
 def _card() -> str:
     from triton.runtime import driver
 
-    target = driver.active.get_current_target()
+    try:
+        target = driver.active.get_current_target()
+    except (RuntimeError, AttributeError):
+        # With no driver nothing launches, though a library may still fill a cache.
+        return "none"
     arch = f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
     kind = {"cuda": "cuda", "hip": "cuda"}.get(target.backend, target.backend)
     cards = getattr(sys.modules.get("torch"), kind, None)

@@ -41,7 +41,8 @@ class Pins:
             if config is not None:
                 return config, ""
             reasons.append(changes or ["its config is no longer a candidate"])
-        return None, "; ".join(min(reasons, key=len, default=[]))
+        reasons.sort(key=len)
+        return None, "; ".join(reasons[0]) if reasons else ""
 
 
 def _changes(entry: dict[str, Any], kernel: Kernel) -> list[str]:

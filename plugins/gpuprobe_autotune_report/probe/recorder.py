@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 VERSION = 1
 
 _NOT_FOR_OTHER_CARDS = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH")
+_ALSO_COMPILED = (
+    "TRITON_F32_DEFAULT",
+    "TRITON_DEFAULT_FP_FUSION",
+    "TRITON_DEBUG",
+    "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS",
+)
 
 
 class Recorder:
@@ -120,7 +126,7 @@ def _environment() -> dict[str, Any]:
     """What `fit` needs to start the same compiler."""
     from triton._C.libtriton import get_cache_invalidating_env_vars
 
-    names = {*get_cache_invalidating_env_vars(), "TRITON_F32_DEFAULT", "TRITON_DEBUG"}
+    names = {*get_cache_invalidating_env_vars(), *_ALSO_COMPILED}
     names = names.intersection(os.environ).difference(_NOT_FOR_OTHER_CARDS)
     return {
         "python": sys.executable,

@@ -42,14 +42,19 @@ class Session:
         self._warn = warn
         self._warned: set[str] = set()
         self._sources = Sources()
-        self._pins: Pins | None = None
-        self._unseen = "tune"
+        self.follow(None, "tune")
         self._open: dict[tuple[int, int], Miss] = {}
         self._uses_disk: dict[int, bool] = {}
         self._seen: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
-    def follow(self, pins: dict[str, Any] | None, unseen: str) -> None:
-        """Use these pins. For a key without one, `unseen` is "tune", "fail" or "first"."""
+    def follow(
+        self, pins: dict[str, Any] | None, unseen: str, refusal: type[Exception] = UnpinnedKeyError
+    ) -> None:
+        """Use these pins. For a key without one, `unseen` is "tune", "first", or "fail".
+
+        A caller with another copy of this package passes its own class as the `refusal` to raise.
+        """
+        self._refusal = refusal
         self._pins = None if pins is None else Pins(pins)
         self._unseen = unseen
 
@@ -63,7 +68,7 @@ class Session:
         if miss.origin == "refused":
             self._close(miss)
             why = f"has a stale pin ({miss.stale})" if miss.stale else "has no pin"
-            raise UnpinnedKeyError(
+            raise self._refusal(
                 f"{miss.kernel.kernel} with the key {miss.labelled_key} {why}, and pins are strict"
             )
         if miss.origin == "first_launchable":
@@ -156,7 +161,7 @@ class Session:
 
     def on_single_config(self, tuner: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Record the first launch of a kernel that has nothing to choose from."""
-        if len(tuner.configs) != 1:
+        if len(tuner.configs) != 1 or tuner in self._seen:
             return
         passed = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
         launch = Launch(tuner, passed, self._sources)

@@ -59,13 +59,19 @@ class Sources:
         return self._digests[id(jitted)][1]
 
     def _describe(self, jitted: Any) -> str:
-        text = _text_of(jitted)
+        try:
+            text = _text_of(jitted)
+        except OSError:
+            # The interpreter also runs a function that has no file.
+            code = jitted.fn.__code__
+            literals = [repr(value) for value in code.co_consts if not inspect.iscode(value)]
+            return _sha256([code.co_code.hex(), code.co_names, code.co_varnames, literals])
         tree: Any = ast.parse(text).body[0]
         scope = _scope_of(jitted.fn, tree)
         given = getattr(jitted, "kwargs", None) or vars(jitted)
         entry = {
             "name": tree.name,
-            "decorator": decorator_of(jitted),
+            "decorator": decorator_of(jitted) or "jit",
             "options": {name: plain(given[name]) for name in _JIT_OPTIONS if given.get(name)},
             "globals": {
                 name: self.constant(scope[name], uses)
@@ -75,7 +81,7 @@ class Sources:
         }
         if ast.get_docstring(tree) is not None:
             del tree.body[0]
-        digest = hashlib.sha256(json.dumps([_syntax(tree), entry]).encode()).hexdigest()
+        digest = _sha256([_syntax(tree), entry])
         self.functions[digest] = {**entry, "source": text}
         return digest
 
@@ -139,6 +145,10 @@ def tuple_of(value: Any, items: list[Any]) -> dict[str, Any]:
     if hasattr(value, "_fields"):
         return {"tuple": items, "name": type(value).__name__, "fields": list(value._fields)}
     return {"tuple": items}
+
+
+def _sha256(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def _comes_with_triton(module: str | None) -> bool:

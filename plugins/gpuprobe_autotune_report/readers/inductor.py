@@ -29,7 +29,7 @@ def read_inductor(path: Path) -> Source:
     config = Config.of(plain({k: v for k, v in stored.items() if k not in _NOT_CONFIG}))
     digest = path.name.partition(".")[0][:_HASH_DIGITS]
     kernel = Kernel(_name_beside(path) or f"inductor_{digest}", digest)
-    tuning = Tuning(kernel, Key.of({}), config, Worker("inductor"), str(path))
+    tuning = Tuning(kernel, Key.of({}), config, Worker("Inductor's cache"), str(path))
     tuning.tuning_s = None if known.time_taken_ms is None else known.time_taken_ms / 1e3
     return Source(str(path), "inductor", [tuning])
 

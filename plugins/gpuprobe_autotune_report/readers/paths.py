@@ -67,18 +67,22 @@ class Inputs:
 
 def read_paths(ctx: Context, paths: Sequence[Path]) -> Inputs:
     """Read runs, files, and folders of files. Raises if none of them can be read."""
-    inputs, files = Inputs(), {}
+    inputs, files, folders = Inputs(), {}, []
     for path in paths:
         if not path.exists() and str(path) != "-":
             raise InputError(path, "no such file or folder")
         if not path.is_dir():
             files[os.path.realpath(path)] = path, True
         elif (run := find_run(path, probe=PROBE)) is None:
+            folders.append(path)
             for file in _walk(path, inputs.unreadable):
                 files.setdefault(os.path.realpath(file), (file, False))
         elif all(run.folder != other.folder for other in inputs.runs):
-            inputs.runs.append(run)
-            inputs.sources.append(read_run(run).source)
+            try:
+                inputs.sources.append(read_run(run).source)
+                inputs.runs.append(run)
+            except InputError as error:
+                inputs.unreadable.append(error)
     with ctx.progress("Reading", total=len(files), unit="files") as progress:
         for file, named in files.values():
             try:
@@ -87,10 +91,18 @@ def read_paths(ctx: Context, paths: Sequence[Path]) -> Inputs:
             except InputError as error:
                 inputs.unreadable.append(error)
             progress.advance(1)
+    seen = [os.path.realpath(found.path) for found in (*inputs.sources, *inputs.unreadable)]
+    for folder in folders:
+        inside = os.path.join(os.path.realpath(folder), "")
+        if not any(path.startswith(inside) for path in seen):
+            inputs.unreadable.append(_nothing_in(folder))
     if not inputs.sources:
-        nothing = InputError(paths[0], "holds no tuning results", hint=KNOWN_INPUTS)
-        raise inputs.unreadable[0] if inputs.unreadable else nothing
+        raise inputs.unreadable[0]
     return inputs
+
+
+def _nothing_in(path: Path) -> InputError:
+    return InputError(path, "holds no tuning results", hint=KNOWN_INPUTS)
 
 
 def _walk(folder: Path, unreadable: list[InputError]) -> Iterator[Path]:
@@ -117,5 +129,5 @@ def _read_file(path: Path, named: bool) -> Source | None:
         return by_name(path)
     source = read_log(path) if named or ".json" not in path.suffixes else None
     if source is None and named:
-        raise InputError(path, "holds no tuning results", hint=KNOWN_INPUTS)
+        raise _nothing_in(path)
     return source

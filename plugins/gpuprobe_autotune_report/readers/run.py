@@ -129,13 +129,17 @@ def open_run(path: Path) -> Run:
 
 
 def read_run(run: Run) -> Recording:
-    """Every process's records. A damaged file is named, and the others are still read."""
+    """Every process's records. A damaged file is named and skipped, unless it is all there is."""
     reader = _Reader(Recording(Source(str(run.folder), "run", [])))
+    errors = []
     for process, path in run.files(PROBE, "events"):
         try:
             reader.read(process, path)
         except InputError as error:
-            reader.recording.source.findings.append(skipped(error))
+            errors.append(error)
+    if errors and not reader.recording.launches:
+        raise errors[0]
+    reader.recording.source.findings += map(skipped, errors)
     return reader.recording
 
 

@@ -39,7 +39,7 @@ def read_triton_cache(path: Path) -> Source:
     best = min(timed, key=lambda t: (t.time_ms, t.p20_ms or 0, t.p80_ms or 0), default=None)
     kernel = Kernel(path.name.partition(".")[0])
     key, winner = Key.from_tuple(plain(stored.key)), best.config if best else None
-    tuning = Tuning(kernel, key, winner, Worker("triton_cache"), str(path), "disk_cache")
+    tuning = Tuning(kernel, key, winner, Worker("Triton's cache"), str(path), "disk_cache")
     tuning.trials, tuning.benchmarked = trials, len(trials)
     return Source(str(path), "triton_cache", [tuning])
 
@@ -50,4 +50,4 @@ def _trial(stored: _Config, times: list[float | None] | float | None) -> Trial:
     listed = [math.inf if t is None else t for t in (times if isinstance(times, list) else [times])]
     if all(time < _FAILED_FROM_MS for time in listed):
         return Trial.timed(config, listed)
-    return Trial(config, error="failed (the cache keeps no reason)")
+    return Trial(config, error="the cache keeps no reason")

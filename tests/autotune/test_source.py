@@ -1,0 +1,68 @@
+"""The copy of a kernel's source that `fit` compiles, and the digest that pins depend on."""
+
+import json
+
+import pytest
+import triton
+import triton.language as tl
+
+from gpuprobe_autotune_report.fit.worker import Builder, NotRecorded
+from gpuprobe_autotune_report.probe.source import Sources
+
+
+def closure(value, default=1):
+    @triton.jit
+    def kernel(out, scale=default):
+        tl.store(out, value * scale)
+
+    return kernel
+
+
+def rebuilt(kernel):
+    sources = Sources()
+    digest = sources.digest(kernel)
+    return Builder(json.loads(json.dumps(sources.functions, allow_nan=False))).function(digest)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        3,
+        "text",
+        float("-inf"),
+        (1, (2.5, None)),
+        [1],
+        {"a": 1},
+        tl.float16,
+        tl.constexpr(4),
+        tl.sum,
+        tl.exp,
+    ],
+)
+def test_what_a_kernel_closes_over_survives(value):
+    function = rebuilt(closure(value, default=7)).fn
+    found = function.__globals__["value"]
+    assert type(found) is type(value)
+    assert found == value
+    assert function.__defaults__ == (7,)
+
+
+def test_the_digest_follows_the_constants_that_a_kernel_uses():
+    digests = [Sources().digest(closure(tl.constexpr(value))) for value in (1, 1, 2)]
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_what_cannot_be_copied_is_said_and_its_address_does_not_count():
+    assert Sources().digest(closure(object())) == Sources().digest(closure(object()))
+    with pytest.raises(NotRecorded, match="<object object>"):
+        rebuilt(closure(object()))
+
+
+@triton.jit
+def countdown(n: tl.constexpr):
+    return 0 if n == 0 else countdown(n - 1)
+
+
+def test_a_function_that_calls_itself():
+    kernel = rebuilt(countdown)
+    assert kernel.fn.__globals__["countdown"] is kernel
