@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from gpuprobe.errors import UsageError
-from gpuprobe.files import PathLike, atomic_path
+from gpuprobe.files import PathLike, atomic_path, check_target
 from gpuprobe.runs.folder import DEFAULT_OUT, new_run_folder
 
 from .probe import devices, trace_file
@@ -101,6 +101,7 @@ class Profiler:
         ranks = (self._given_rank, devices.own_rank(torch), devices.task_rank())
         self._rank = next(rank for rank in ranks if rank is not None)
         self._selected = self._ranks is None or any(a <= self._rank <= b for a, b in self._ranks)
+        check_target((self._folder / self._name).parent / "trace.json")
         self._results, self._count = dict.fromkeys(_RESULTS), 0
         if self._selected and self._skip == 0:
             self._open()
@@ -148,7 +149,7 @@ class Profiler:
         if self._activities is not None:
             cpu = "cpu" in self._activities
             device = _chosen_device(torch, self._activities)
-        capture = Capture(torch, self._detail, device, cpu=cpu or device is None)
+        capture = Capture(torch, self._detail, device, cpu=cpu)
         if self._detail.memory:
             self._history = AllocatorHistory(torch, device or devices.device_available(torch))
             self._history.start()

@@ -27,8 +27,8 @@ def report_run(ctx: Context, run: Run) -> Report:
     sources = sources_of_run(run)
     if sources:
         report = report_windows(ctx, run, sources, covered, write_files=ctx.keeps_files)
-        steps = None if settings["on_demand"] else settings["steps"]
-        report.findings += windows.window_findings(run, covered, steps)
+        timed = settings["on_demand"] or settings["duration_s"] is not None
+        report.findings += windows.window_findings(run, covered, timed=timed)
         report.findings += _without_trace(run, covered)
     else:
         report = Report(SCHEMA, "No trace was saved.", findings=[windows.why_no_trace(run)])

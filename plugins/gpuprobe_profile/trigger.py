@@ -33,8 +33,8 @@ from .windows import PROBE
 
 SCHEMA = "gpuprobe.profile.trigger/1"
 _POLL_S = 0.1
-# How long a process with no rank may go without a step once the others are done. It is most
-# likely a front end, which never makes one.
+# How long a process with no rank of its own may go without a step once the others are done.
+# It is most likely a front end, which never makes one.
 _BYSTANDER_GRACE_S = 5.0
 # After the timeout, for windows that are under way to be closed and written.
 _SAVING_GRACE_S = 60.0
@@ -86,7 +86,7 @@ def trigger(
         if (run.folder / "job" / "control").is_dir():
             run.send(REQUEST, {**request, "open": False})
     answers = _wait_for_stragglers(run, number)
-    return _report(ctx, run.refresh(), number, steps, answers)
+    return _report(ctx, run.refresh(), number, request, answers)
 
 
 def _open_run(path: Path) -> Run:
@@ -170,7 +170,8 @@ def _wait(run: Run, number: int, timeout_s: float) -> None:
         if first_saved is None and any(answer.state == "saved" for answer in answers):
             first_saved = waited
         if first_saved is not None and waited > max(2 * first_saved, _BYSTANDER_GRACE_S):
-            pending = [a for a in pending if a.state != "waiting" or a.rank is not None]
+            unsaved = _unsaved_ranks(answers)
+            pending = [a for a in pending if a.state != "waiting" or a.rank in unsaved]
         if answers and not pending and not (_absent_ranks(answers) and waited < _ANSWER_GRACE_S):
             return
 
@@ -187,13 +188,19 @@ def _wait_for_stragglers(run: Run, number: int) -> list[_Answer]:
         time.sleep(_POLL_S)
 
 
+def _unsaved_ranks(answers: Sequence[_Answer]) -> set[int]:
+    """A rank's helper processes inherit its number, so one trace for each rank is enough."""
+    ranks = {answer.rank for answer in answers if answer.rank is not None}
+    return ranks - {answer.rank for answer in answers if answer.state == "saved"}
+
+
 def _absent_ranks(answers: Sequence[_Answer]) -> set[int]:
     size = max((answer.world_size or 0 for answer in answers), default=0)
     return set(range(size)) - {answer.rank for answer in answers}
 
 
 def _report(
-    ctx: Context, run: Run, number: int, steps: int | None, answers: Sequence[_Answer]
+    ctx: Context, run: Run, number: int, request: dict[str, Any], answers: Sequence[_Answer]
 ) -> Report:
     from .run_report import report_windows
     from .sources import sources_of_run
@@ -203,11 +210,11 @@ def _report(
     report = Report(SCHEMA, "No trace was saved.")
     if sources:
         report = report_windows(ctx, run, sources, covered, write_files=True)
-        report.findings += windows.window_findings(run, covered, steps)
+        report.findings += windows.window_findings(run, covered, timed=bool(request["duration_s"]))
     report.schema = SCHEMA
     report.summary = {"window": number, "traces": len(sources), **report.summary}
     report.files = {role: os.path.abspath(run.folder / p) for role, p in report.files.items()}
-    problems = list(_problems(answers, bool(sources), steps))
+    problems = list(_problems(answers, bool(sources), request["steps"]))
     errors = tuple(dict.fromkeys(f.code for f in problems if f.severity == "error"))
     report.checks.append(Check("window", not errors, f"{len(sources)} traces", errors))
     report.findings += problems
@@ -223,7 +230,7 @@ def _problems(answers: Sequence[_Answer], any_trace: bool, steps: int | None) ->
     for (state, detail), group in groups.items():
         who = ", ".join(map(str, group[:8])) + (f" and {len(group) - 8} more" * (len(group) > 8))
         if state == "idle" and any_trace:
-            ranked = any(answer.rank is not None for answer in group)
+            ranked = _unsaved_ranks(answers) & {answer.rank for answer in group}
             message = f"There is no trace of {who}, which {lack} in the window."
             yield Finding("profile.idle_process", "warning" if ranked else "info", message)
         elif state not in ("saved", "idle", "excluded"):

@@ -84,14 +84,14 @@ def _grouped(
     return groups
 
 
-def window_findings(run: Run, windows: Sequence[Covered], steps: int | None) -> Iterator[Finding]:
-    """Windows that are not what was asked for. `steps` is how many were."""
+def window_findings(run: Run, windows: Sequence[Covered], *, timed: bool) -> Iterator[Finding]:
+    """Windows that are not what was asked for. `timed` says that a duration was."""
     settings = run.settings(PROBE)
     stand_ins: dict[bool, list[Covered]] = defaultdict(list)
     short: dict[str, list[Covered]] = defaultdict(list)
     for window in windows:
         facts = window.facts
-        ran_its_time = facts["ended_by"] == "time" and (not steps or settings["duration_s"])
+        ran_its_time = timed and facts["ended_by"] == "time"
         if facts["chosen_by"] == "fallback":
             stand_ins[facts["steps"] > 0].append(window)
         elif facts["ended_by"] != "steps" and not ran_its_time:

@@ -67,7 +67,7 @@ class Capture:
     ) -> None:
         self._torch = torch
         self.detail = detail
-        self.device = device
+        self.device = device if device and devices.can_trace(torch, device) else None
         self.all_threads = all_threads
         self.owner = threading.get_ident()
         self.started_ns = self.stopped_ns = 0
@@ -78,8 +78,8 @@ class Capture:
         config = torch._C._profiler._ExperimentalConfig(profile_all_threads=all_threads)
         self.profile = torch.autograd.profiler.profile(
             use_kineto=True,
-            use_cpu=cpu,
-            use_device=device,
+            use_cpu=cpu or self.device is None,
+            use_device=self.device,
             record_shapes=detail.shapes or detail.flops,
             with_flops=detail.flops,
             with_stack=detail.stack,

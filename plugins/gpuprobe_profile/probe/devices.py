@@ -29,6 +29,12 @@ def device_available(torch: Any) -> str | None:
     return device_in_use(torch) or _first(torch, "is_available")
 
 
+def can_trace(torch: Any, device: str) -> bool:
+    """Whether this build of torch can record the device's kernels."""
+    supported = {activity.name.lower() for activity in torch.profiler.supported_activities()}
+    return ("privateuse1" if device == "npu" else device) in supported
+
+
 def dormant_device(torch: Any) -> str | None:
     """An accelerator that is here but that the job has not touched yet.
 

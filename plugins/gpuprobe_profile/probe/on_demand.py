@@ -14,7 +14,7 @@ import threading
 import time
 from typing import Any
 
-from . import devices, watches
+from . import devices, threads, watches
 from .recorder import Window
 from .session import Plan, Session
 
@@ -45,7 +45,7 @@ class OnDemand(Session):
         super().reset()
         self._answered = 0
         self._state: dict[str, Any] | None = None
-        self._enlisted = False
+        self._enlisted = self._ticked = False
         self._beat = time.monotonic()
         name = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}.json"
         self._path = os.path.join(self.runtime.folder, STANDBY_FOLDER, name)
@@ -70,6 +70,10 @@ class OnDemand(Session):
         if self.ending:
             return
         if self._state is None:
+            # A child that has only just started may yet turn out to be a data-loader worker.
+            seen_before, self._ticked = self._ticked, True
+            if not seen_before or threads.main_thread_loads_data():
+                return
             self._publish(0, "ready")
         elif time.monotonic() - self._beat > HEARTBEAT_S:
             self._beat = time.monotonic()

@@ -104,6 +104,7 @@ class Recorder:
         elif self._detail.memory:
             all_threads = False
         ready = self._prepared
+        device = device if device and devices.can_trace(self._torch, device) else None
         if ready and (ready.device, ready.all_threads) == (device, all_threads):
             return ready
         self.unprepare()
@@ -189,10 +190,10 @@ class Recorder:
                 raise
             then("")
 
-        if inline or not self._gzip:
+        if inline or os.path.dirname(path) == self._runtime.folder:
             publish()
         else:
-            # zlib releases the GIL, so the job goes on meanwhile.
+            # Compressing, and copying from --scratch, release the GIL: the job goes on meanwhile.
             self._packer = threading.Thread(target=self._runtime.guard(publish), name="gpuprobe")
             self._packer.start()
 

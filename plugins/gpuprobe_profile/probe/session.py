@@ -71,7 +71,10 @@ class Session:
 
         def call(*args: Any) -> None:
             with self._lock:
-                if self._busy or self.runtime.is_helper():
+                if self.runtime.is_helper():
+                    self.stop_listening()
+                    return
+                if self._busy or threads.being_spawned():
                     return
                 self._busy = True
                 try:
@@ -207,7 +210,8 @@ class Session:
     def on_step_begin(self, step: Any) -> None:
         self.worked = True
         if self.rank is not None:
-            self.runtime.enlist()  # now, as the process group may be gone when the window is saved
+            # Now, as the process group may be gone by the time the window is saved.
+            self.runtime.enlist()
         window = self.recorder.window
         if window and window.kind == STEPS and step.level > window.level:
             self.close("better_steps")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from types import CodeType
 from typing import Callable
 
 _SETTLE_AT_LEAST_S = 0.01
@@ -16,12 +18,27 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def _main_thread_code() -> Iterator[CodeType]:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        yield frame.f_code
+        frame = frame.f_back
+
+
 def main_thread_imports() -> bool:
     """Whether the main thread is in the middle of an import."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
-        frame = frame.f_back
-    return frame is not None
+    return any(code.co_filename.startswith("<frozen importlib") for code in _main_thread_code())
+
+
+def main_thread_loads_data() -> bool:
+    """Whether this is a data-loader worker, even one that has not yet said so."""
+    return any(code.co_name == "_worker_loop" for code in _main_thread_code())
+
+
+def being_spawned() -> bool:
+    """Whether this child is still importing its parent's script. Its role shows only later."""
+    process = sys.modules.get("multiprocessing.process")
+    return bool(getattr(getattr(process, "_current_process", None), "_inheriting", False))
 
 
 class MainThreadCall:

@@ -9,6 +9,7 @@ import types
 from typing import Any, Callable
 
 from .capture import own_call
+from .threads import being_spawned
 
 _TENSOR_MAKERS = frozenset(
     {
@@ -28,12 +29,12 @@ def on_first_tensor(torch: Any, callback: Callable[[], None]) -> Callable[..., A
     functions themselves stay as they are, since torch keys many tables on their identity.
     Returns the hook.
     """
-    plain = type(torch)
+    plain: Any = type(torch)
     own_folders = (os.path.dirname(torch.__file__) + os.sep, *_LIBRARY_FOLDERS)
     pending = [callback]
 
     def getattribute(module: Any, name: str) -> Any:
-        if name in _TENSOR_MAKERS and not _library_import(sys._getframe(1), own_folders):
+        if name in _TENSOR_MAKERS and not _only_importing(sys._getframe(1), own_folders):
             module.__class__ = plain
             while pending:
                 pending.pop()()
@@ -43,8 +44,10 @@ def on_first_tensor(torch: Any, callback: Callable[[], None]) -> Callable[..., A
     return getattribute
 
 
-def _library_import(caller: types.FrameType, libraries: tuple[str, ...]) -> bool:
+def _only_importing(caller: types.FrameType, libraries: tuple[str, ...]) -> bool:
     """Libraries name these functions as they are imported, long before the job's work begins."""
+    if being_spawned():
+        return True
     if not any(folder in caller.f_code.co_filename for folder in libraries):
         return False
     frame: types.FrameType | None = caller

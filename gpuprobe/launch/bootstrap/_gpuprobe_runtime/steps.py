@@ -125,7 +125,8 @@ class Steps:
     def follow(self, target: str) -> None:
         """Take calls of `MODULE:FUNCTION` as the only steps, for every subscriber."""
         self.prepare()
-        self.function = StepFunction(target, self)
+        function = self.function = StepFunction(target, self)
+        self._when_imported("torch", lambda torch: function.attach(torch, self._when_imported))
         self._set_listeners(self._listeners)
 
     def after_fork(self) -> None:
@@ -156,8 +157,6 @@ class Steps:
         self.end = self._shielded(self._end)
         step_hooks.hook_modules(torch, self)
         step_hooks.hook_optimizers(torch, self, self._optimizers)
-        if self.function is not None:
-            self.function.attach(torch, self._when_imported)
 
     def _shielded(self, method: Callable[..., Any]) -> Callable[..., Any]:
         guarded = self.guard(method)
