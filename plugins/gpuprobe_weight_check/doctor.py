@@ -17,7 +17,7 @@ _WHY = {
 }
 
 
-def _files() -> Diagnostic:
+def cpu_kernel() -> Diagnostic:
     name = "weights CPU kernel"
     try:
         path = cpu.path()
@@ -34,7 +34,7 @@ def _files() -> Diagnostic:
     return Diagnostic(name, path, detail, ok=False)
 
 
-def _live() -> Diagnostic:
+def gpu_kernel() -> Diagnostic:
     name = "weights GPU kernel"
     device = accelerator() if importlib.util.find_spec("torch") else None
     if device is None:
@@ -46,4 +46,4 @@ def _live() -> Diagnostic:
 
 
 def kernel_paths() -> list[Diagnostic]:
-    return [_files(), _live()]
+    return [cpu_kernel(), gpu_kernel()]

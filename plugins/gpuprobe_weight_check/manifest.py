@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -12,12 +13,12 @@ import msgspec
 from gpuprobe.errors import InputError
 from gpuprobe.files import PathLike, atomic_path
 from gpuprobe.inputs.documents import read_json
+from gpuprobe.runs.stored import check_format
 from gpuprobe_weight_check.digest import DIGEST_VERSION, Entry, P, model_digest, to_hex
 from gpuprobe_weight_check.dtypes import DTYPES
 from gpuprobe_weight_check.selection import Filters
 
-FORMAT = "gpuprobe.weights.manifest"
-VERSION = 1
+FORMAT = "gpuprobe.weights.manifest/1"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -61,7 +62,7 @@ class Manifest:
     def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write the manifest whole or not at all. Only `force` replaces an existing file."""
         head: dict[str, object] = {
-            "schema": f"{FORMAT}/{VERSION}",
+            "format": FORMAT,
             "digest_version": DIGEST_VERSION,
             "digest": self.digest,
             "filters": msgspec.to_builtins(self.filters),
@@ -82,7 +83,7 @@ class Manifest:
     def load(cls, path: str | os.PathLike[str]) -> Manifest:
         """Read a manifest, and check it against its own model digest."""
         raw = read_json(path)
-        _check_schema(path, raw.get("schema") if isinstance(raw, dict) else None)
+        check_format(Path(path), raw, FORMAT)
         document = _convert(path, raw, _Document, "")
         if document.digest_version != DIGEST_VERSION:
             raise InputError(
@@ -101,16 +102,6 @@ class Manifest:
                 hint="Write it again. To leave tensors out, use --exclude.",
             )
         return manifest
-
-
-def _check_schema(path: PathLike, schema: object) -> None:
-    name, _, version = str(schema).partition("/")
-    if name != FORMAT:
-        hint = "Write one with `gpuprobe weights checksum PATH --manifest FILE`."
-        raise InputError(path, "not a weights manifest", hint=hint)
-    if version != str(VERSION):
-        cause = f"the manifest has version {version}, and this gpuprobe reads version {VERSION}"
-        raise InputError(path, cause, hint="Upgrade gpuprobe.")
 
 
 def _convert(path: PathLike, value: object, kind: Any, place: str) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+from gpuprobe.messages import number_ranges
 
 _NUMBER = re.compile(r"(?<![^._])(\d{1,18})(?![^.])", re.ASCII)
 _DIGITS = re.compile(r"\d+")
@@ -27,15 +28,6 @@ def layer_of(name: str) -> tuple[str, int] | None:
     return (pattern_of(name), int(found[0])) if found else None
 
 
-def ranges(numbers: Iterable[int]) -> str:
-    """Such as "0-3,7"."""
-    spans = []
-    for _, run in itertools.groupby(enumerate(sorted(set(numbers))), lambda p: p[1] - p[0]):
-        first, *rest = (number for _, number in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return ",".join(spans)
-
-
 def spelt(names: Sequence[str]) -> str:
     """Names of one pattern: a few in full, else like `layers.{0-79}.mlp.weight`."""
     if len(names) <= 2:
@@ -47,7 +39,7 @@ def spelt(names: Sequence[str]) -> str:
         combinations *= len(set(column))
     if combinations != len(names) and len(names) <= _LISTED:
         return ", ".join(names)
-    text = "".join(f"{{{ranges(map(int, c))}}}" if c in varied else c[0] for c in columns)
+    text = "".join(f"{{{number_ranges(map(int, c))}}}" if c in varied else c[0] for c in columns)
     return text if combinations == len(names) else f"{len(names)} of {text}"
 
 

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpuprobe.errors import InputError, UsageError
+from gpuprobe.messages import number_ranges
 from gpuprobe_weight_check.digest import Entry, model_digest
 from gpuprobe_weight_check.manifest import Manifest, Part
-from gpuprobe_weight_check.names import natural, ranges
+from gpuprobe_weight_check.names import natural
 from gpuprobe_weight_check.stored import Stored
 
 
@@ -68,7 +69,7 @@ def merge(paths: Sequence[Path]) -> Manifest:
     if missing := [index for index in range(1, count + 1) if index not in held]:
         which = f"part {missing[0]}/{count} is"
         if len(missing) > 1:
-            which = f"parts {ranges(missing)} of {count} are"
+            which = f"parts {number_ranges(missing)} of {count} are"
         hint = f"Run `gpuprobe weights checksum PATH --part {missing[0]}/{count} --manifest FILE`."
         raise UsageError(f"{which} missing", hint=hint)
     tensors = {name: e for _, manifest in held.values() for name, e in manifest.tensors.items()}

@@ -6,6 +6,7 @@ import typer
 
 from gpuprobe import Demo, Diagnostic, hookimpl
 from gpuprobe_weight_check.cli import app
+from gpuprobe_weight_check.codes import CODES
 
 
 @hookimpl
@@ -14,8 +15,13 @@ def register_commands() -> dict[str, typer.Typer]:
 
 
 @hookimpl
+def register_finding_codes() -> list[str]:
+    return list(CODES)
+
+
+@hookimpl
 def register_variables() -> list[str]:
-    return ["GPUPROBE_WEIGHTS_KERNEL"]
+    return ["GPUPROBE_WEIGHTS_KERNEL", "GPUPROBE_WEIGHTS_INTERPRET"]
 
 
 @hookimpl

@@ -130,7 +130,7 @@ def ulp(values: NDArray[Any], dtype: str) -> NDArray[np.float64]:
 
 def to_bf16(values: NDArray[np.float32]) -> NDArray[np.float32]:
     """Round to the nearest bfloat16, ties to even, and widen again."""
-    bits = values.view(np.uint32)
+    bits: NDArray[Any] = values.view(np.uint32)
     rounded = bits + (np.uint32(0x7FFF) + (bits >> np.uint32(16) & np.uint32(1)))
     narrow = (rounded & np.uint32(0xFFFF0000)).view(np.float32)
     return np.where(np.isnan(values), np.float32("nan"), narrow)
@@ -140,7 +140,7 @@ def cast(values: NDArray[Any], dtype: str) -> NDArray[Any] | None:
     """What torch's `.to(dtype)` gives for values in its range. None for a dtype with no cast."""
     with np.errstate(all="ignore"):
         if dtype == "BOOL":
-            return (values != 0).astype(np.uint8)
+            return np.asarray(values != 0, np.uint8)
         if dtype in _NUMPY:
             return values.astype(_NUMPY[dtype])
         if dtype == "BF16":

@@ -210,9 +210,9 @@ static PyObject *compare(PyObject *Py_UNUSED(self), PyObject *args) {
     const char *tables[2];
     Py_ssize_t sizes[2];
     double atol, rtol;
-    if (!PyArg_ParseTuple(args, "O&y*iy#y*iy#dd", to_path, &path, &data[0], &sides[0].kind,
+    if (!PyArg_ParseTuple(args, "O&y*iy#y*iy#ddd", to_path, &path, &data[0], &sides[0].kind,
                           &tables[0], &sizes[0], &data[1], &sides[1].kind, &tables[1], &sizes[1],
-                          &atol, &rtol))
+                          &atol, &rtol, &sides[0].factor))
         return NULL;
     Py_ssize_t count = fill_source(&sides[0], &data[0], tables[0], sizes[0]);
     int valid = count >= 0 && count == fill_source(&sides[1], &data[1], tables[1], sizes[1]);

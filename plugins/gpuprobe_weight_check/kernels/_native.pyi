@@ -19,6 +19,7 @@ def compare(
     b_table: bytes,
     atol: float,
     rtol: float,
+    factor: float,
     /,
 ) -> tuple[int, int, int, int, float, float, float, float, float, float]: ...
 def survey(

@@ -106,17 +106,24 @@ def _source(data: Data, dtype: str) -> tuple[Data, int, bytes]:
 
 
 def compare(
-    a: Data, a_dtype: str, b: Data, b_dtype: str, atol: float = 0.0, rtol: float = 0.0
+    a: Data,
+    a_dtype: str,
+    b: Data,
+    b_dtype: str,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    factor: float = 1.0,
 ) -> Difference:
-    """Statistics of two buffers that hold the same number of values."""
+    """Statistics of two buffers that hold the same number of values, with `a` times `factor`."""
     from gpuprobe_weight_check import values
     from gpuprobe_weight_check.kernels import reference
 
     a_dtype, b_dtype = values.real(a_dtype), values.real(b_dtype)
     if (chosen := path()) == "numpy" or _BEYOND_DOUBLES & {a_dtype, b_dtype}:
-        return reference.compare(values.decode(a, a_dtype), values.decode(b, b_dtype), atol, rtol)
+        x, y = values.decode(a, a_dtype), values.decode(b, b_dtype)
+        return reference.compare(x if factor == 1 else x.astype("float64") * factor, y, atol, rtol)
     left, right = _source(a, a_dtype), _source(b, b_dtype)
-    return Difference(*_native.compare(chosen, *left, *right, atol, rtol))
+    return Difference(*_native.compare(chosen, *left, *right, atol, rtol, factor))
 
 
 def survey(data: Data, dtype: str) -> Survey:

@@ -9,6 +9,7 @@ static const size_t KIND_BYTES[] = {1, 2, 2, 4, 8, 2, 2, 4, 4};
 typedef struct {
     const uint8_t *data;
     int kind;
+    double factor; /* for the left side of a comparison */
     double table[256];
 } Source;
 

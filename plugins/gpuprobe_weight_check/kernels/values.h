@@ -19,7 +19,7 @@ typedef int64_t NAME(Bits) __attribute__((vector_size(8 * LANES)));
 #define WIDEN(Type, expression)                                                  \
     for (size_t i = 0; i < count; i++) {                                         \
         Type x;                                                                  \
-        memcpy(&x, source->data + (start + i) * sizeof x, sizeof x);             \
+        memcpy(&x, data + i * sizeof x, sizeof x);                               \
         out[i] = (expression);                                                   \
     }                                                                            \
     break
@@ -28,8 +28,9 @@ TARGET static void NAME(widen)(const Source *source, size_t start, size_t count,
                                double *restrict out) {
     const double *table = source->table;
     size_t width = KIND_BYTES[source->kind];
+    const uint8_t *restrict data = source->data + start * width;
     for (size_t line = 0; line < count * width; line += 64)
-        __builtin_prefetch(source->data + start * width + line + PREFETCH_BYTES);
+        __builtin_prefetch(data + line + PREFETCH_BYTES);
     switch (source->kind) {
     case KIND_TABLE: WIDEN(uint8_t, table[x]);
     case KIND_BF16: WIDEN(uint16_t, float_from_bits((uint32_t)x << 16));
@@ -50,6 +51,7 @@ TARGET static void NAME(compare)(const Source *left, const Source *right, size_t
         size_t size = count - start < BLOCK ? count - start : BLOCK;
         NAME(widen)(left, start, size, (double *)a);
         NAME(widen)(right, start, size, (double *)b);
+        for (size_t i = 0; i < size && left->factor != 1; i++) ((double *)a)[i] *= left->factor;
         Reals largest = {0}, errors = {0}, squares = {0}, ab = {0}, aa = {0}, bb = {0};
         Bits differ = {0}, exceed = {0};
         for (size_t i = 0; i < size / LANES; i++) {

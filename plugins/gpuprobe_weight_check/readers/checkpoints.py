@@ -224,7 +224,7 @@ def open_checkpoint(path: Path, ctx: Context) -> Checkpoint:
     else:
         checkpoint = _read_file(local, ctx)
     if not checkpoint.tensors:
-        raise InputError(path, "it holds no tensors")
+        raise InputError(checkpoint.path if local.is_dir() else path, "it holds no tensors")
     return checkpoint
 
 

@@ -99,7 +99,7 @@ def _unpacked(path: Path, window: Window, chunk: _Chunk, scratch: Scratch) -> Pa
     copy = scratch() / path.name
     with copy.open("wb") as target:
         try:
-            zstandard.ZstdDecompressor().copy_stream(window, target)  # type: ignore[arg-type]
+            zstandard.ZstdDecompressor().copy_stream(window, target)
         except zstandard.ZstdError as error:
             raise InputError(path, f"damaged zstd data: {error}", place=place) from error
     return copy

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from gpuprobe_weight_check.geometry import Box, Shape, boxes_of_run, extent, pos
 from gpuprobe_weight_check.readers.disk import buffer, opened, read_into
 from gpuprobe_weight_check.stored import Piece, Stored
 
+RUN_VALUES = 1 << 18
 _READ_BYTES = 4 << 20
 # Reading through a gap smaller than this costs less than another system call.
 _GAP_BYTES = 16 << 10
 _SCRATCH_SLOT = 2
+_STRETCH_VALUES = 1 << 23
 
 
 def _units(size: int) -> np.dtype[Any]:
@@ -82,4 +85,16 @@ def read_run(tensor: Stored, start: int, stop: int, slot: int = 0) -> memoryview
 def run_length(*tensors: Stored) -> int:
     """How many values to read at once: few enough to stay in cache, unless reads are scattered."""
     scattered = any(t.run_of(piece) is None for t in tensors for piece in t.pieces)
-    return 1 << 21 if scattered else 1 << 19
+    return RUN_VALUES * (8 if scattered else 1)
+
+
+def stretches(count: int) -> Iterator[range]:
+    """A tensor's values in shares that are worth a thread. An empty tensor has one."""
+    starts = range(0, max(1, count), _STRETCH_VALUES)
+    return (range(start, min(count, start + _STRETCH_VALUES)) for start in starts)
+
+
+def runs(stretch: range, *tensors: Stored) -> Iterator[tuple[int, int]]:
+    """The start and stop of each read of a stretch."""
+    step = run_length(*tensors)
+    return ((start, min(stretch.stop, start + step)) for start in stretch[::step])

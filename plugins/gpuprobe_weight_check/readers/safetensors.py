@@ -69,7 +69,7 @@ def _fault(record: _Record, end: int, before: str) -> str:
     if count * unit != (stop - start) * values:
         return (
             f"its offsets {start} to {stop} hold {stop - start} bytes, "
-            f"but {record.dtype} {list(record.shape)} takes {count * unit / values:.15g}"
+            f"but {record.dtype} {list(record.shape)} takes {min(count * unit, 2**64) / values:.15g}"
         )
     if start < end:
         return f"its offsets {start} to {stop} overlap tensor {before!r}, which ends at {end}"

@@ -1,0 +1,1 @@
+"""Checks of a model in memory. Only this package and the Triton kernels import torch."""

@@ -1,0 +1,175 @@
+"""What the checker compares: a raw tensor, or an FP8 weight with its scale as one bf16 tensor."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from gpuprobe.errors import UsageError
+from gpuprobe_weight_check.blocks import Blocks, find_blocks, fits, is_doubtful
+from gpuprobe_weight_check.digest import Entry
+from gpuprobe_weight_check.dtypes import FP8
+from gpuprobe_weight_check.geometry import Shape, position, row_major
+from gpuprobe_weight_check.live.digests import Digests
+from gpuprobe_weight_check.live.tensors import dtype_of, is_dtensor, local_data, shape_of
+from gpuprobe_weight_check.quantised import EXPONENT_SCALES, row_chunks
+
+logger = logging.getLogger("gpuprobe_weight_check")
+
+SCALE_SUFFIX = "_scale_inv"
+TILE = 16
+_BF16_NAN = 0x7FC0
+_UNBLOCKED = Blocks(1, 1)
+
+
+@dataclass(frozen=True)
+class Held:
+    """With a `scale`, `data` holds FP8 codes, in 16x16 tiles if `shuffled`."""
+
+    data: torch.Tensor
+    scale: torch.Tensor | None = None
+    blocks: Blocks = _UNBLOCKED
+    shuffled: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.data) if self.scale is None else "BF16"
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.data)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for the names of one tied tensor."""
+        held = [self.data] if self.scale is None else [self.data, self.scale]
+        return tuple((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in held)
+
+    def copied(self) -> Held:
+        """An independent copy on the CPU."""
+        scale = None if self.scale is None else _copy(self.scale)
+        return replace(self, data=_copy(self.data), scale=scale)
+
+    def matrices(self) -> Iterator[Shape]:
+        return itertools.product(*map(range, self.data.shape[:-2]))
+
+    def row_chunks(self, limit: int) -> Iterator[range]:
+        return row_chunks(tuple(self.data.shape), limit, TILE)
+
+    def codes(self, matrix: Shape, rows: range) -> torch.Tensor:
+        """Some rows in logical order, as contiguous bytes. `rows` starts on a tile."""
+        part = self.data.view(torch.uint8)[matrix][rows.start : rows.stop].contiguous()
+        if not self.shuffled:
+            return part
+        tiled = part.view(len(rows) // TILE, -1, TILE, TILE)
+        return tiled.transpose(1, 2).reshape(part.shape).contiguous()
+
+    def scales(self, matrix: Shape) -> torch.Tensor:
+        """One matrix's scales, as contiguous float32 [block rows, block columns]."""
+        if self.scale is None:
+            raise TypeError("a raw tensor has no scales")
+        rows, columns = self.blocks.grid(tuple(self.data.shape))
+        scale = self.scale.reshape(*self.data.shape[:-2], rows, -1)[matrix]
+        if dtype_of(scale) not in (*EXPONENT_SCALES, "F8_E8M0"):
+            return scale.float().contiguous()
+        exponents = scale.flatten().contiguous().view(torch.uint8).view(rows, -1)[:, :columns].int()
+        # Built from bits: 0 stands for 2^-127, which is subnormal, and 255 for NaN.
+        bits = exponents << 23 | ((exponents == 0) | (exponents == 255)).int() << 22
+        return bits.contiguous().view(torch.float32)
+
+    def dequantised(self, matrix: Shape, rows: range, scales: torch.Tensor) -> torch.Tensor:
+        """The bits of bf16(code * scale), with one NaN for all, as devices differ in that."""
+        values = self.codes(matrix, rows).view(self.data.dtype).float()
+        down = torch.arange(rows.start, rows.stop, device=values.device) // self.blocks.rows
+        across = torch.arange(values.shape[1], device=values.device) // self.blocks.columns
+        values *= scales.index_select(0, down).index_select(1, across)
+        return values.bfloat16().view(torch.int16).masked_fill_(values.isnan(), _BF16_NAN)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.resolve_conj().resolve_neg()
+    words = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    return words.to("cpu", copy=True).view(tensor.dtype)
+
+
+def _paired(
+    name: str, weight: torch.Tensor, scale: torch.Tensor, given: Blocks | None, hint: Blocks | None
+) -> Held | None:
+    data, factors = local_data(name, weight), local_data(name + SCALE_SUFFIX, scale)
+    shape, packed = tuple(weight.shape), scale.dtype == torch.int32
+    if data.ndim < 2 or not data.numel():
+        return None
+    blocks = find_blocks(shape, tuple(scale.shape), given or hint, packed=packed)
+    blockwise = blocks and blocks.grid(shape) != (1, 1)
+    if not blocks or (
+        given and blockwise and not fits(given, shape, tuple(scale.shape), packed=packed)
+    ):
+        size = (
+            f"blocks of {given.rows}x{given.columns}" if given else "any block size that is known"
+        )
+        raise UsageError(
+            f"{name} has the shape {list(shape)}, and its scale {list(scale.shape)}: "
+            f"they do not fit {size}",
+            hint="Pass the right block_size= to WeightChecker.",
+        )
+    if is_dtensor(weight) or is_dtensor(scale):
+        # Shards that cut through a block do not hold their own scales.
+        cuts = zip(shape[-2:], data.shape[-2:], blocks, strict=True)
+        aligned = all(whole == part or whole % n == part % n == 0 for whole, part, n in cuts)
+        if not (aligned and fits(blocks, tuple(data.shape), tuple(factors.shape), packed=packed)):
+            return None
+    if blocks != (given or hint) and is_doubtful(blocks, shape):
+        logger.warning(
+            "%s: its shape suggests blocks of %dx%d, but 128 fits too. Pass block_size=.",
+            name,
+            *blocks,
+        )
+    shuffled = bool(getattr(weight, "is_shuffled", False))
+    if shuffled and (data.shape[-2] % TILE or data.shape[-1] % TILE):
+        raise UsageError(f"{name} is_shuffled, but {list(data.shape)} is not whole 16x16 tiles")
+    return Held(data, factors.to(data.device), blocks, shuffled)
+
+
+def hold(
+    tensors: Mapping[str, torch.Tensor], given: Blocks | None, hint: Blocks | None
+) -> dict[str, Held]:
+    """Pair each FP8 weight with its scale. The block size is `given`, or else `hint` may fit."""
+    held = {name: Held(local_data(name, tensor)) for name, tensor in tensors.items()}
+    for name, weight in tensors.items():
+        scale = tensors.get(name + SCALE_SUFFIX)
+        if scale is None or dtype_of(weight) not in FP8:
+            continue
+        if pair := _paired(name, weight, scale, given, hint):
+            held[name] = pair
+            del held[name + SCALE_SUFFIX]
+    return held
+
+
+def entries(held: Mapping[str, Held], chunk_bytes: int) -> dict[str, Entry]:
+    """The entry of each tensor. A tied one is read once."""
+    digests, order = Digests(len(held), chunk_bytes), []
+    slots: dict[object, int] = {}
+    for slot, item in enumerate(held.values()):
+        order.append(slots.setdefault(item.identity, slot))
+        if order[-1] != slot:
+            continue
+        if item.scale is None:
+            digests.add(slot, item.data)
+            continue
+        pitches = row_major(item.shape, 2)
+        for matrix in item.matrices():
+            scales = item.scales(matrix)
+            for rows in item.row_chunks(chunk_bytes // 4):
+                origin = position((*matrix, rows.start, 0), pitches)
+                digests.add(
+                    slot, item.dequantised(matrix, rows, scales), None, origin, lasting=False
+                )
+    sums = digests.read()
+    return {
+        name: Entry(item.dtype, item.shape, sums[slot])
+        for (name, item), slot in zip(held.items(), order, strict=True)
+    }
