@@ -3,7 +3,7 @@
 import json
 import statistics
 
-from harness import GPUPROBE, peer_python, record, run_process, shared_data, skip, workdir
+from harness import GPUPROBE, peer_python, record, run_process, shared_data, skip
 
 HTA = """
 import os, sys
@@ -14,7 +14,7 @@ print(analysis.get_temporal_breakdown(visualize=False))
 REPEATS = 5
 
 
-def main(scratch):
+def main():
     data = shared_data()
     if data is None:
         skip("profile analyze against HTA", "the public sample files are absent")
@@ -24,15 +24,12 @@ def main(scratch):
         "ours": [*GPUPROBE, "profile", "analyze", trace],
         "hta": [peer_python("traceinsight==0.6.1", "pandas<3"), "-c", HTA, trace],
     }
-    # pip compiles what it installs, as it did HTA; a checkout may have no bytecode.
-    env = {"ours": {"PYTHONPYCACHEPREFIX": str(scratch), "PYTHONDONTWRITEBYTECODE": ""}}
-    run_process(commands["ours"], env["ours"])
     report = json.loads(run_process([*commands["ours"], "--json"]).stdout)
     assert report["tables"]["ranks"][0]["idle_us"] == 732352
     runs = {name: [] for name in commands}
     for _ in range(REPEATS):
         for name, command in commands.items():
-            runs[name].append(run_process(command, env.get(name), ok=(0,)))
+            runs[name].append(run_process(command, ok=(0,)))
 
     def medians(field):
         return [statistics.median(getattr(run, field) for run in runs[name]) for name in commands]
@@ -48,5 +45,4 @@ def main(scratch):
 
 
 if __name__ == "__main__":
-    with workdir() as folder:
-        main(folder)
+    main()

@@ -16,6 +16,8 @@ from .trace import ANNOTATION, BACKWARD, FRAME, OPERATOR, RUNTIME, Trace
 STEP_PREFIX = "ProfilerStep#"
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_INSTANCE = re.compile(r"_\d+$")
+_PLUMBING = (": _call_impl", ": _wrapped_call_impl", ": decorate_context")
 _FRAME = re.compile(r"(?P<file>.+)\(\d+\): ")
 _FRAMEWORK = re.compile(r"(?:.*-packages/)?(?:torch|triton)/")
 # The probes wrap the job's modules and optimizers.
@@ -29,6 +31,14 @@ NOT_SOURCE, FRAMEWORK, STANDARD_LIBRARY, USER = range(4)
 def without_address(name: str) -> str:
     """Built-in frames name an object's address, which differs from run to run."""
     return _ADDRESS.sub("", name) if " at 0x" in name else name
+
+
+def plain_frame(name: str) -> str:
+    """A frame as a table or chart shows it: "" for torch's plumbing, and one name for the layers
+    of a class, which are numbered."""
+    if name.endswith(_PLUMBING):
+        return ""
+    return _INSTANCE.sub("", name) if name.startswith("nn.Module: ") else without_address(name)
 
 
 @lru_cache(maxsize=65536)

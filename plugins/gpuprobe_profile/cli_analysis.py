@@ -59,7 +59,7 @@ def analyze(
             metavar="N",
             min=0,
             help="Rows of each operator table to keep for a rank; 0 keeps all. By default the "
-            "ranks share 5,000.",
+            "ranks share 2,000.",
         ),
     ] = None,
 ) -> Report:

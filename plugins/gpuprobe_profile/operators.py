@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuprobe.report import Table, Values
 
-from .calls import STEP_PREFIX, Calls, without_address
+from .calls import STEP_PREFIX, Calls, plain_frame
 from .columns import Flags, Ints, blocks, group_pairs, pick, sum_by
 from .flops import torch_flops
 from .intervals import Intervals
@@ -21,7 +21,6 @@ STACK_FRAMES = 12
 KINDS = ("operator", "annotation", "runtime", "python", "kernel", "memcpy", "memset", "annotation")
 
 _MEASURES = ("cpu_time", "device_time", "cpu_memory", "device_memory")
-_PLUMBING = ("_call_impl", "_wrapped_call_impl", "decorate_context")
 # torch gives no self time to a span that is unfinished or, like these, ends on another thread.
 _ASYNC_PREFIXES = ("gloo:", "nccl:", "xccl:", "mpi:", "ucc:")
 _HIDDEN = frozenset(
@@ -84,9 +83,9 @@ def operator_tables(
 def _stack(calls: Calls, frame: int) -> str:
     lines: list[str] = []
     while frame >= 0 and len(lines) < STACK_FRAMES:
-        name = calls.trace.names[calls.path_name[frame]]
-        if calls.path_kind[frame] == FRAME and not name.endswith(_PLUMBING):
-            lines.append(without_address(name))
+        name = plain_frame(calls.trace.names[calls.path_name[frame]])
+        if name and calls.path_kind[frame] == FRAME:
+            lines.append(name)
         frame = calls.path_parent[frame]
     return "\n".join(lines)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,7 @@ from gpuprobe.inputs.kineto import looks_like_kineto
 from gpuprobe.inputs.streams import peek
 
 if TYPE_CHECKING:
-    from gpuprobe import Run
+    from gpuprobe import Process, Run
 
 MAX_FOLDER_DEPTH = 3
 
@@ -48,10 +50,14 @@ class Source:
 
 def sources_of_run(run: Run, kind: str = "trace") -> list[Source]:
     """The files of one kind that the run's processes have finished writing."""
+    # A rank that is held up holds up its peers; those on its host share its clock.
+    slowed: dict[object, set[tuple[int, int]]] = defaultdict(set)
+    for process in run.processes:
+        intervals = process.disturbed(by_others_than="profile")
+        slowed[_peers(process)] |= {(each.start_ns, each.end_ns) for each in intervals}
     sources = []
     for process, path in run.files("profile", kind):
         window = _WINDOW.search(path.name)
-        intervals = process.disturbed(by_others_than="profile")
         sources.append(
             Source(
                 path,
@@ -61,10 +67,14 @@ def sources_of_run(run: Run, kind: str = "trace") -> list[Source]:
                 world_size=process.world_size,
                 attempt=process.attempt,
                 window=int(window[1]) if window else 0,
-                disturbed=tuple((each.start_ns, each.end_ns) for each in intervals),
+                disturbed=tuple(sorted(slowed[_peers(process)])),
             )
         )
     return sources
+
+
+def _peers(process: Process) -> object:
+    return (process.host, process.attempt) if (process.world_size or 1) > 1 else process
 
 
 def find_sources(paths: Sequence[Path], *, snapshots: bool = False) -> list[Source]:
@@ -77,25 +87,38 @@ def find_sources(paths: Sequence[Path], *, snapshots: bool = False) -> list[Sour
 
 
 def _in_folder(folder: Path, snapshots: bool) -> list[Source]:
+    from gpuprobe.runs.folder import is_run_folder
     from gpuprobe.runs.raw import find_run
 
+    levels = (_chosen(files, snapshots) for files in _levels(folder))
+    # Loose traces go before the run folders that may lie beside them.
+    if not is_run_folder(folder) and (loose := next(levels)):
+        return loose
     if run := find_run(folder, probe="profile"):
-        sources = (snapshots and sources_of_run(run, "memory_snapshot")) or sources_of_run(run)
-        if sources:
-            return sources
-        if run.live:
-            hint = "Wait until the window has been captured, or ask for one: `profile trigger`."
-            raise InputError(run.folder, "the job is running and has no trace yet", hint=hint)
-    for files in _levels(folder):
-        pickles = [file for file in files if _PICKLE.search(file.name)] if snapshots else []
-        named = [file for file in pickles if re.search("snapshot|memory", file.name, re.IGNORECASE)]
-        if chosen := named or [file for file in files if _may_be_trace(file)] or pickles:
-            return [Source(file) for file in chosen]
+        return _in_run(run, snapshots)
+    if found := next(filter(None, levels), None):
+        return found
     raise InputError(
         folder,
         f"holds no trace{' or memory snapshot' * snapshots}",
         hint="Capture one with `gpuprobe profile run -- COMMAND...`, or name the file itself.",
     )
+
+
+def _in_run(run: Run, snapshots: bool) -> list[Source]:
+    if sources := (snapshots and sources_of_run(run, "memory_snapshot")) or sources_of_run(run):
+        return sources
+    if run.live:
+        hint = "Wait for the window, or ask for one with `gpuprobe profile trigger`."
+        raise InputError(run.folder, "the job is running and has saved no trace yet", hint=hint)
+    hint = f"`gpuprobe show {shlex.quote(str(run.folder))}` says why."
+    raise InputError(run.folder, "the run saved no trace", hint=hint)
+
+
+def _chosen(files: list[Path], snapshots: bool) -> list[Source]:
+    pickles = [file for file in files if _PICKLE.search(file.name)] if snapshots else []
+    named = [file for file in pickles if re.search("snapshot|memory", file.name, re.IGNORECASE)]
+    return [Source(file) for file in named or list(filter(_may_be_trace, files)) or pickles]
 
 
 def _levels(folder: Path) -> Iterator[list[Path]]:

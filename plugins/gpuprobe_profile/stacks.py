@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
-from .calls import Calls, without_address
-from .columns import Ints, group_pairs, pick, sum_by
+from .calls import Calls, plain_frame, without_address
+from .columns import Ints, distinct, group_pairs, pick, sum_by
 from .trace import Trace
+from .wording import short_kernel, short_source
 
 _NO_LAUNCH = "[launched before the trace]"
 
@@ -23,14 +25,25 @@ def folded_stacks(trace: Trace) -> dict[str, str]:
             for stack, time in sorted(stacks.items())
             if (whole := round(time / 1000))
         )
-        for place, stacks in stack_times(trace).items()
+        for place, stacks in _stack_times(trace, without_address).items()
     }
 
 
-def stack_times(trace: Trace, limit: int | None = None) -> dict[str, Counter[str]]:
-    """Nanoseconds by stack. Past `limit` stacks, the lightest are added to their callers."""
+def flame_stacks(trace: Trace, boxes: int) -> dict[str, Counter[str]]:
+    """Nanoseconds by stack, with short names, and what is too narrow added to its caller."""
+    kernels = {trace.names[name] for name in distinct(trace.device.name)}
+
+    def short(name: str) -> str:
+        return short_kernel(name) if name in kernels else short_source(plain_frame(name))
+
+    return _stack_times(trace, short, boxes)
+
+
+def _stack_times(
+    trace: Trace, spell: Callable[[str], str], limit: int | None = None
+) -> dict[str, Counter[str]]:
     calls = Calls.of(trace)
-    names = [" ".join(without_address(name).replace(";", ",").split()) for name in trace.names]
+    names = [" ".join(spell(name).replace(";", ",").split()) for name in trace.names]
     times = calls.self_time_by_path()
     paths = np.arange(len(times))
     found = {"cpu": _fold(calls, names, paths, np.full(len(paths), -1), times, limit)}
@@ -59,7 +72,7 @@ def _fold(
         while path >= 0:
             frames.append(names[calls.path_name[path]])
             path = calls.path_parent[path]
-        stacks[";".join(reversed(frames))] += time
+        stacks[";".join(filter(None, reversed(frames))) or "[other]"] += time
     return stacks
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from gpuprobe.messages import number_ranges
 from gpuprobe.sinks import cells
+from gpuprobe.sinks.cells import size as size
 
 _KERNEL_CHARACTERS = 70
 _GENERIC = re.compile(r"elementwise|^reduce_kernel|multi_tensor_apply")
@@ -17,13 +18,6 @@ _SPECIALISATION = re.compile(
 
 def duration(ns: float) -> str:
     return cells.duration(ns / 1000)
-
-
-def size(count: float) -> str:
-    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if abs(count) >= scale:
-            return f"{count / scale:,.{2 if abs(count) < 10 * scale else 1}f} {unit}"
-    return f"{count:,.0f} B"
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

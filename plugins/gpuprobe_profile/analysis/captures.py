@@ -109,7 +109,9 @@ def _jobs(capture: Capture) -> list[list[Rank]]:
     for rank in capture.ranks:
         # Replicas can be told apart only by where they ran, or where their files lie.
         place = (rank.host, rank.source.path.parent) if capture.repeated else None
-        first_step = rank.steps.number[:1].tolist() if capture.name else None
+        # Loose files were put into captures by their order alone.
+        guessed = capture.name and not rank.source.label
+        first_step = rank.steps.number[:1].tolist() if guessed else None
         jobs[place, rank.world_size, str(first_step)].append(rank)
     return [job for job in jobs.values() if len({rank.rank for rank in job}) == len(job) > 1]
 
@@ -118,10 +120,15 @@ def _stragglers(job: list[Rank]) -> list[Rank]:
     found = compare_arrivals([rank.collectives for rank in job], [rank.origin_ns for rank in job])
     for rank, arrivals in zip(job, found, strict=True):
         rank.arrivals = arrivals
-    return [rank for rank in job if _straggles(rank)]
+    usual_length = median(map(_length, job)) if len(job) > 2 else max(map(_length, job))
+    return [rank for rank in job if _straggles(rank, usual_length)]
 
 
-def _straggles(rank: Rank) -> bool:
+def _length(rank: Rank) -> int:
+    return int(rank.steps.total.sum()) or rank.length
+
+
+def _straggles(rank: Rank, usual_length: float) -> bool:
     arrivals = rank.arrivals
     late = arrivals.lateness()
     on_host = any(series.on_host for series in rank.collectives.values())
@@ -130,6 +137,9 @@ def _straggles(rank: Rank) -> bool:
     if late < max(least, 2 * arrivals.waited):
         return False
     steps = arrivals.steps_with_pairs()
+    # A rank whose profiler was slow to start is late once, and has the shorter window.
+    if len(steps) < 2 and usual_length - _length(rank) > late / 2:
+        return False
     if not steps:
         return late >= share * rank.window
     slow = sum(

@@ -17,7 +17,7 @@ from ..memory.curves import trace_curves
 from ..operators import operator_tables
 from ..readers.trace import read_trace
 from ..sources import Source
-from ..stacks import stack_times
+from ..stacks import flame_stacks
 from ..trace import OPERATOR, RUNTIME, Damage, Trace
 from .collectives import Arrivals, Series, collective_series
 from .costs import KernelCost, StepCost, class_costs, kernel_costs, step_costs
@@ -27,7 +27,7 @@ from .timeline import StepTimes, Timeline
 
 Export: TypeAlias = Callable[[Source, Trace], dict[str, str]]
 
-FLAME_BOXES = 1200
+FLAME_BOXES = 3000
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def analyze_rank(request: Request, source: Source) -> Rank:
     rank.roofline = rank.roofline[: request.rows]
     rank.files = files
     if str(source.path) in request.drawn:
-        rank.flames = stack_times(trace, FLAME_BOXES)
+        rank.flames = flame_stacks(trace, FLAME_BOXES)
         rank.memory = trace_curves(trace)
     return rank
 

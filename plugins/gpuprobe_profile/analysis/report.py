@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 SCHEMA = "gpuprobe.profile.analyze/1"
 
 # The ranks share this many rows of each operator table, so that a report stays small.
-_ROWS = 5000
+_ROWS = 2000
 _LEAST_ROWS_PER_RANK = 20
 _DRAWN_TRACES = 4
 

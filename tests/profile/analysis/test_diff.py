@@ -1,4 +1,6 @@
+import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -111,3 +113,14 @@ def test_missing_data_never_passes(profile, trace):
             "incomplete_comparison" in profile("diff", a, b, "--fail-above", "10%", code=1).findings
         )
     profile("diff", unmarked, unmarked, "--fail-above", "10%")
+
+
+def test_a_stored_baseline_still_opens(profile, trace, validate_schema):
+    stored = Path(__file__).parent.parent / "stored" / "baseline.json"
+    slower = run(trace, "b.json", [1000] * 3, extra=250)
+    for document in (json.loads(stored.read_text()), profile("analyze", slower)):
+        validate_schema(document, "report")
+        validate_schema(document, "profile-baseline")
+    report = profile("diff", stored, slower)
+    assert report["summary"]["change_pct"] == pytest.approx(25)
+    assert report.by("kernels", "name", "change_us") == {"cast": 250, "gemm": 0}

@@ -85,7 +85,7 @@ def test_pageable_copy(profile, trace, memory):
     findings = profile("analyze", steps(trace(), body)).findings
     assert set(findings) == ({"pageable_copy"} if memory == "Pageable" else set())
     if findings:
-        assert "3.00 MiB at 5.2 GB/s, mostly from aten::to" in findings["pageable_copy"]["message"]
+        assert "3 MiB at 5.2 GB/s, mostly from aten::to" in findings["pageable_copy"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_running_out_of_memory_is_named(profile, snapshot):
     failure = {"action": "oom", "size": 2048 * MIB, "device_free": 100 * MIB, "time_us": 2}
     path = snapshot([segment(8, (MIB, "a"))], [event(1, "alloc", 8, MIB), failure])
     message = profile("memory", path).findings["out_of_memory"]["message"]
-    assert "2.00 GiB" in message and "100.0 MiB free" in message
+    assert "2 GiB" in message and "100 MiB free" in message
 
 
 def test_a_folder_leads_with_its_fullest_rank(profile, snapshot, tmp_path):

@@ -61,6 +61,14 @@ def test_lateness_that_makes_no_straggler(profile, trace, late):
     assert profile("analyze", job(trace, late, (0, 0, 0, 0)))["summary"]["straggler_ranks"] == []
 
 
+@pytest.mark.parametrize("began", [0, 30_000])
+def test_in_a_single_step_a_late_start_is_no_straggling(profile, trace, began):
+    for rank, (start, arrives) in enumerate([(0, 40_000), (began, 70_000)]):
+        t = trace(rank=rank, world_size=2).step(0, start, 100_000 - start)
+        t.kernel(ALL_REDUCE, arrives, 90_000 - arrives, launch=arrives - 9).save(f"{rank}.json")
+    assert profile("analyze", t.folder)["summary"]["straggler_ranks"] == ([] if began else [1])
+
+
 def test_ranks_are_compared_within_their_process_group(profile, trace):
     folder = job(trace, slow(2, 3), (0, 0, 0, 0), group=lambda rank: str(rank // 2))
     assert profile("analyze", folder)["summary"]["straggler_ranks"] == []

@@ -4,6 +4,8 @@ import gzip
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gpuprobe_profile import workers
 from gpuprobe_profile.readers.trace import read_trace
@@ -142,3 +144,45 @@ def test_a_folder_of_ranks_read_in_parallel(profile, trace, tmp_path, monkeypatc
     assert report.by("ranks", "rank", "compute_us") == {0: 5, 1: 6, 10: 15}
     assert "trace_rank2.json: the file is empty" in report.findings["unreadable_trace"]["message"]
     assert report == serial
+
+
+CATEGORIES = (
+    "cpu_op user_annotation cuda_runtime python_function kernel gpu_memcpy cpu_instant_event"
+)
+NAMES = (
+    "ProfilerStep#1|ProfilerStep#2|Optimizer.step#SGD.step|aten::mm|aten::convolution|[memory]|"
+    "gloo:all_reduce|gloo:broadcast|ncclKernel_AllReduce|cudaStreamSynchronize|cudaFree|sgemm|"
+    "Memcpy DtoH (Device -> Pageable)|enumerate(DataLoader)#x|f (dynamo_timed)|a.py(1): f|"
+)
+odd_events = st.fixed_dictionaries(
+    {
+        "ph": st.just("X"),
+        "cat": st.sampled_from(CATEGORIES.split()),
+        "name": st.sampled_from(NAMES.split("|")),
+        "tid": st.sampled_from([1, "1", 2]),
+        "ts": st.integers(-2, 30),
+        "dur": st.integers(-1, 20),
+        "args": st.fixed_dictionaries(
+            {"correlation": st.integers(0, 2), "Bytes": st.integers(-2, 2)},
+            optional={
+                "Input Dims": st.sampled_from([[[2, 2], [2, 2]], [[]], [[[1]], "x"], 3]),
+                "Sequence number": st.integers(0, 1),
+                "Fwd thread id": st.integers(0, 1),
+                "finished": st.booleans(),
+            },
+        ),
+    }
+)
+
+
+@given(st.lists(st.lists(odd_events, max_size=12), min_size=2, max_size=2))
+def test_any_mix_of_events_gives_a_report(cli, profile, tmp_path, ranks):
+    paths = [tmp_path / "rank0.json", tmp_path / "rank1.json"]
+    for path, events in zip(paths, ranks, strict=True):
+        path.write_text(json.dumps({"traceEvents": events}))
+    for row in profile("analyze", *paths).table("ranks"):
+        parts = row["idle_us"] or 0, row["compute_us"], row["non_compute_us"]
+        assert min(parts) >= 0 and sum(parts) == pytest.approx(row["span_us"])
+    profile("diff", *paths)
+    result = cli("profile", "memory", paths[0])
+    assert result.code == 0 or "no memory events" in result.stderr
