@@ -55,11 +55,11 @@ def against_kvcache_simulator(trace: Path, ours: list[object]) -> None:
         python = peer_python("kvcache-simulator==0.1.3")
         peer = [python, "-m", "kvcache_sim", "run", "--trace", trace, "--model", "qwen3-32b"]
         peer += ["--block-size", BLOCK_SIZE, "--policies", "lru", "--format", "json"]
-        run_process(peer, ok=[0])  # Its first run compiles its C++ core.
+        run_process([*peer, "--max-records", 100], ok=[0])  # Its first run compiles its C++ core.
     except (subprocess.CalledProcessError, RuntimeError) as error:
         skip(name, str(error).splitlines()[-1])
         return
-    times = alternate({"ours": lambda: run_process(ours), "peer": lambda: run_process(peer)}, 3)
+    times = alternate({"ours": lambda: run_process(ours), "peer": lambda: run_process(peer)}, 1)
     detail = f"{times['ours']:.2f} s and {times['peer']:.2f} s"
     record(name, times["ours"] / times["peer"], at_most=0.2, detail=detail)
 

@@ -74,7 +74,12 @@ class PrefixTree:
 
     def reused_ids(self) -> int:
         """How many nodes have an id that also occurs after another prefix: 0 for chained ids."""
-        keys = np.sort(self._keys[: self.size])
+        keys = self._keys[: self.size]
+        if (highest := int(keys.max(initial=0))) < 8 * self.size:  # Published ids are dense.
+            seen = np.zeros(highest + 1, np.bool_)
+            seen[keys.view(np.int64)] = True
+            return self.size - int(np.count_nonzero(seen))
+        keys = np.sort(keys)
         return int(np.count_nonzero(keys[1:] == keys[:-1]))
 
 

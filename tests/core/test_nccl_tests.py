@@ -127,7 +127,7 @@ def test_json(tmp_path):
     [run] = read(tmp_path, json.dumps(document))
     assert (run.op, run.ranks, run.rows[0].time_us) == ("all_reduce", 2, 104.9)
     del document["results"][0]["size"]
-    with pytest.raises(InputError, match="result 1.*size"):
+    with pytest.raises(InputError, match=r"result 1.*size"):
         read(tmp_path, json.dumps(document))
 
 

@@ -2,7 +2,6 @@ import csv
 import gzip
 import hashlib
 import json
-import os
 import shlex
 from collections import Counter
 
@@ -49,7 +48,7 @@ def test_mooncake_for_frontier(prepare, samples):
     report, rows = prepare(samples / "mooncake_conversation.jsonl.gz", "frontier", "--limit=200")
     ids = [row["block_hash_ids"].split("|") for row in rows]
     assert [*map(len, ids)] == [n // 16 for n in column(rows, "num_prefill_tokens")]
-    assert len(os.path.commonprefix(ids)) == 512 // 16
+    assert len({tuple(row[:32]) for row in ids}) == 1 < len({row[32] for row in ids})
     assert len(set(column(rows, "session_id"))) == 200
     assert "up to 496 tokens a request" in report["found"]["trace.finer_blocks"]["message"]
 
@@ -122,7 +121,9 @@ def test_another_block_size_invents_no_sharing_and_a_multiple_loses_none(
     monkeypatch.setattr(arrays, "BATCH_ITEMS", batch)
     rows = [
         {
-            "timestamp": 0, "input_length": len(tokens), "output_length": 1,
+            "timestamp": 0,
+            "input_length": len(tokens),
+            "output_length": 1,
             "hash_ids": [f"b{tokens[at : at + old]}" for at in range(0, len(tokens), old)],
         }
         for tokens in prompts

@@ -50,7 +50,10 @@ def read_trace(
             trace = read_chats(path, rows, chat_key, reading, token_block_size, source, advance)
             return trace, source
         layout = find_layout(path, rows, reading.columns, timed=timed)
-        if rows.kind == "json" and not {"session", "parent"} & layout.columns.keys():
+        if not timed:
+            for unused in ("session", "id", "parent", "elapsed"):
+                layout.columns.pop(unused, None)
+        elif rows.kind == "json" and not {"session", "parent"} & layout.columns.keys():
             layout.columns["session"] = "session_id"  # It may first appear far down the file.
         gathered = _gather(rows, layout, token_block_size, advance)
     if not sum(map(len, gathered.places)):
