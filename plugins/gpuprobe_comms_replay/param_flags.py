@@ -34,7 +34,8 @@ _ALWAYS_SO = ("--reuse-tensors", "--disable-parallel-read")
 
 def translate(arguments: Sequence[str]) -> list[str]:
     """The same command line in our spellings."""
-    words, done = list(arguments), []
+    words = list(arguments)
+    done: list[str] = []
     while words:
         word = words.pop(0)
         flag, equals, value = word.partition("=")

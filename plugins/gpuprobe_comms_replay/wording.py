@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gpuprobe.messages import number_ranges
-from gpuprobe.sinks.cells import _scaled
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -17,8 +16,3 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def counted(number: int, noun: str) -> str:
     """A number with its noun: "1 op", "2,000 ops"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def byte_size(size: float) -> str:
-    """A size in the unit that suits it."""
-    return _scaled(size, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))

@@ -13,9 +13,11 @@ import numpy as np
 
 from gpuprobe import InputError, load_report
 from gpuprobe.inputs.nccl_tests import is_nccl_tests, read_nccl_tests
+from gpuprobe.runs.stored import check_format
 
 from ..bandwidth import bus_factor
 
+SCHEMA = "gpuprobe.comms.bench/1"
 PathLike = str | os.PathLike[str]
 Points = Sequence[tuple[float, float]]  # size in bytes, time in microseconds
 
@@ -146,6 +148,7 @@ def _log_sweeps(path: PathLike) -> Iterator[tuple[str, int, str, Points]]:
 
 def _report_sweeps(path: PathLike) -> Iterator[tuple[str, int, str, Points]]:
     report = load_report(path, schema="gpuprobe.comms.bench")
+    check_format(Path(path), {"format": report.schema}, SCHEMA)
     if "sizes" not in report.tables:
         return
     columns, points = report.tables["sizes"].columns, defaultdict(list)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from gpuprobe import Finding, Report, Table
 from gpuprobe.report import as_list
-from gpuprobe.sinks.cells import duration
+from gpuprobe.sinks import cells
 
 from ..bandwidth import size_bytes
 from ..model import COMMUNICATING, P2P, Op, Trace
 from ..replay.edits import members_of
 from ..replay.select import why_skipped
-from ..wording import byte_size, counted
+from ..wording import counted
 from .curves import Curve, Curves
 
 _BENCH_OPS = {"all_to_allv": "all_to_all", "send": "sendrecv", "recv": "sendrecv"}
@@ -50,9 +50,8 @@ def add_prediction(report: Report, trace: Trace, curves: Curves, world_size: int
     table = Table.from_rows(names, rows, title=title, note="Ops one at a time, without compute.")
     report.summary |= {"predicted_world_size": world_size, "predicted_us": total_us}
     if report.summary.get("dry_run"):
-        report.title = (
-            f"Predicted: {duration(total_us)} of communication on {counted(world_size, 'rank')}"
-        )
+        who = counted(world_size, "rank")
+        report.title = f"Predicted: {cells.duration(total_us)} of communication on {who}"
         report.tables = {"prediction": table, **report.tables}
     else:
         report.tables["prediction"] = table
@@ -86,7 +85,7 @@ def _estimate_rank(
         if ranks not in (1, curve.ranks) and op.kind not in P2P:
             estimate.doubts.add(f"{ranks} ranks are scaled from {curve.ranks}")
         if size > _FAR * curve.largest_bytes:
-            estimate.doubts.add(f"the sweep ends at {byte_size(curve.largest_bytes)}")
+            estimate.doubts.add(f"the sweep ends at {cells.size(curve.largest_bytes)}")
     return estimates
 
 

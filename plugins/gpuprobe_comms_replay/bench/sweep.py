@@ -39,9 +39,8 @@ from ..replay.plan import Plan, plan_ranks
 from ..replay.run import backend_findings, failure_report
 from ..replay.timings import time_entries
 from ..wording import counted
-from .curves import fit_line
+from .curves import SCHEMA, fit_line
 
-SCHEMA = "gpuprobe.comms.bench/1"
 OPS = (
     "all_reduce", "all_gather", "reduce_scatter", "all_to_all",
     "broadcast", "reduce", "gather", "scatter", "sendrecv",
@@ -208,7 +207,7 @@ def _report(
         seqs = {row.own: row.entry.seq or 0 for row in plans[rank.rank].rows}
         for corruption in rank.corruptions:
             wrong[seqs[corruption.step] // repeats] += corruption.wrong
-    rows = [
+    rows: list[dict[str, Any]] = [
         _row(case, times, len(measured))
         | {"wrong": bad if job.check else None}
         | {"emulated": any(op.dtype == case.op.dtype for op in emulated)}
@@ -251,7 +250,7 @@ def _report(
         f"{duration(fits[0]['latency_us'])} of latency, up to {peak:.3g} GB/s of bus bandwidth"
     )
     report = Report(SCHEMA, title, summary, tables, [results.bandwidth_chart(rows)])
-    report.findings += results.emulation_findings(emulated) + backend_findings(job, options.backend)
+    report.findings += results.emulation_findings(emulated) + backend_findings(job.placement)
     if job.check:
         results.add_data_check(report, plans, measured)
     return report

@@ -87,7 +87,9 @@ class Scene:
         blamed = stopped or [rank for rank in known if self._position(rank) == last]
         message = f"no progress for {still_s:.0f} s: {self.whereabouts(blamed)}"
         if stopped:
-            message += ", where the process has stopped"
+            # Of another watcher's rank, only what it last published is known.
+            exact = set(stopped) <= set(self.job.placement.ranks)
+            message += ", where the process has stopped" if exact else ", and silent since"
         if others := [rank for rank in known if rank not in blamed]:
             message += f". Left waiting: {self.whereabouts(others)}"
         hint = f"If one op can take that long, raise --timeout. {_DEBUG_HINT}"

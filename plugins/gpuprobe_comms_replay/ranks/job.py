@@ -52,6 +52,7 @@ class Placement(msgspec.Struct, frozen=True):
     local_size: int  # how many ranks share this machine
     backend: Literal["gloo", "nccl"] = "gloo"
     address: tuple[str, int] | None = None
+    card_bytes: tuple[int, ...] = ()  # the free memory of each card here
 
 
 class Job(msgspec.Struct):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import subprocess
@@ -30,11 +29,12 @@ _SCHEDULERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
 )
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
-_ASK_CARDS = (
-    "import torch, torch.distributed as d\n"
-    "n = torch.cuda.device_count() if d.is_available() and d.is_nccl_available() else 0\n"
-    "print([torch.cuda.mem_get_info(i)[0] for i in range(n)])"
-)
+_ASK_CARDS = """
+import sys, torch, torch.distributed as dist
+count = torch.cuda.device_count() if dist.is_available() and dist.is_nccl_available() else 0
+own = [int(word) % max(count, 1) for word in sys.argv[1:]]
+print([torch.cuda.mem_get_info(own[0] if own else card)[0] for card in range(count)])
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,30 +105,45 @@ def _number(env: Mapping[str, str], name: str, default: int) -> int:
 
 def place(world_size: int, options: RankOptions, launched: Launched | None) -> Placement:
     """NCCL if each rank can have its own card, else gloo."""
-    cards = 0 if options.backend == "gloo" else len(free_card_bytes())
+    own_card = launched.local_rank if launched else None
+    cards = () if options.backend == "gloo" else free_card_bytes(own_card)
     local_size = launched.local_size if launched else world_size
     # A scheduler may show each task a single card, which is then its own.
-    enough = cards >= local_size or bool(launched and cards and "LOCAL_RANK" not in os.environ)
+    scheduled = launched is not None and "LOCAL_RANK" not in os.environ
+    enough = len(cards) >= (1 if scheduled else local_size)
     if options.backend == "nccl" and not enough:
         raise UsageError(
-            f"NCCL needs a card for each of {local_size} ranks, and torch can use {cards} here",
+            f"NCCL needs a card for each of {local_size} ranks, and {len(cards)} can be used here",
             hint="Pass --backend gloo to run on the CPU.",
         )
-    backend: Literal["gloo", "nccl"] = "nccl" if enough else "gloo"
-    if launched:
-        ranks, local_ranks = (launched.rank,), (launched.local_rank,)
-        return Placement(world_size, ranks, local_ranks, local_size, backend, launched.address)
-    everyone = tuple(range(world_size))
-    return Placement(world_size, everyone, everyone, world_size, backend)
+    ranks = (launched.rank,) if launched else tuple(range(world_size))
+    return Placement(
+        world_size,
+        ranks,
+        (launched.local_rank,) if launched else ranks,
+        local_size,
+        "nccl" if enough else "gloo",
+        launched.address if launched else None,
+        cards,
+    )
 
 
-@functools.cache
-def free_card_bytes() -> tuple[int, ...]:
-    """The free memory of each card that NCCL can use. Another process asks, and takes its context
-    with it when it ends."""
+def free_card_bytes(own_card: int | None = None) -> tuple[int, ...]:
+    """The free memory of each card that NCCL can use.
+
+    Asking opens a context on the card, so another process does it. Under a launcher every rank
+    asks at once, so each looks at its `own_card` alone and takes the others to be like it.
+    """
     if not any(map(os.path.exists, _DRIVER_FILES)):
         return ()
-    asked = subprocess.run([sys.executable, "-P", "-c", _ASK_CARDS], capture_output=True, text=True)
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        _ASK_CARDS,
+        *([] if own_card is None else [str(own_card)]),
+    ]
+    asked = subprocess.run(command, capture_output=True, text=True)
     if asked.returncode:
         cause = (asked.stderr.strip().splitlines() or ["no message"])[-1]
         raise UsageError(f"the cards cannot be used: {cause}", hint="Pass --backend gloo.")

@@ -8,7 +8,7 @@ import select
 import threading
 import time
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from . import board
 
@@ -27,6 +27,7 @@ class Pulse(threading.Thread):
         super().__init__(daemon=True)
         self._rows, self._rank = rows, rank
         self._period = min(_SHARE_S, timeout_s / 5)
+        rows[rank][board.BEATS] = 1
 
     def run(self) -> None:
         row = self._rows[self._rank]
@@ -35,11 +36,15 @@ class Pulse(threading.Thread):
             row[board.BEATS] += 1
         os._exit(0)
 
-    def share(self, store: dist.Store) -> None:
+    def share(self, store: Store) -> None:
         """Start to exchange progress with the other ranks."""
+        self._publish(store)
         threading.Thread(target=self._exchange, args=(store,), daemon=True).start()
 
-    def _exchange(self, store: dist.Store) -> None:
+    def _publish(self, store: Store) -> None:
+        store.set(f"at/{self._rank}", self._rows[self._rank][: board.PID].hex())
+
+    def _exchange(self, store: Store) -> None:
         row = self._rows[self._rank]
         others = [rank for rank in range(len(self._rows)) if rank != self._rank]
         keys = [f"at/{rank}" for rank in others]
@@ -47,7 +52,7 @@ class Pulse(threading.Thread):
         moves = 0
         with contextlib.suppress(RuntimeError):  # the store is gone; the watcher will say why
             while others:
-                store.set(f"at/{self._rank}", row[: board.PID].hex())
+                self._publish(store)
                 before, mine = mine, board.progress(row)
                 earlier, moves = moves, store.add("moves", int(mine != before))
                 if moves != earlier:

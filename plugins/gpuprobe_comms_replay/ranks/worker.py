@@ -14,6 +14,7 @@ from datetime import timedelta
 import msgspec
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from ..model import DEFAULT_GROUP
 from . import board
@@ -92,24 +93,29 @@ def _claim_device(placement: Placement, local_rank: int) -> torch.device:
     return device
 
 
-def _store(folder: Folder, placement: Placement, rank: int, second: bool = False) -> dist.Store:
+def _store(folder: Folder, placement: Placement, rank: int, second: bool = False) -> Store:
     """A connection to the ranks' key-value store. A blocked call holds it, hence a `second`."""
     if placement.address is None:
-        store: dist.Store = dist.FileStore(str(folder.store), placement.world_size)
+        store: Store = FileStore(str(folder.store), placement.world_size)
         store.set_timeout(_NEVER)
         return store
     host, port = placement.address
     hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     serves = rank == 0 and not hosted and not second
-    store = dist.TCPStore(host, port, is_master=serves, timeout=_NEVER, wait_for_workers=False)
+    # The store would listen on every interface, which ranks of one machine do not need.
+    private = serves and host in ("127.0.0.1", "localhost")
+    listener = socket.create_server(("127.0.0.1", port)).detach() if private else None
+    store = TCPStore(
+        host, port, None, serves, _NEVER, wait_for_workers=False, master_listen_fd=listener
+    )
     # torchrun's store outlives a restart, and a script may run several replays in one launch.
     mine = store.add(f"gpuprobe/uses/{rank}", 0 if second else 1)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"gpuprobe/{attempt}/{mine}", store)
+    return PrefixStore(f"gpuprobe/{attempt}/{mine}", store)
 
 
 def _connect(
-    job: Job, rank: int, device: torch.device, store: dist.Store, row: memoryview
+    job: Job, rank: int, device: torch.device, store: Store, row: memoryview
 ) -> tuple[dict[str, dist.ProcessGroup], dict[str, int]]:
     """The groups that this rank is in, and the time that each took to create."""
     placement = job.placement
@@ -152,7 +158,7 @@ def _gather(data: bytes, device: torch.device) -> list[bytes]:
     return [part[: sizes[rank]].cpu().numpy().tobytes() for rank, part in enumerate(parts)]
 
 
-def _leave_together(store: dist.Store, rank: int, world_size: int) -> None:
+def _leave_together(store: Store, rank: int, world_size: int) -> None:
     """Nobody leaves before rank 0 has the results, and rank 0, which may serve the store, last."""
     if rank == 0:
         store.set("collected", "")

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from gpuprobe import Check, Finding, InputError, Report, Table, load_report
+from gpuprobe.runs.stored import check_format
 from gpuprobe.sinks.cells import duration
 
+from .dry_run import SCHEMA
 from .tables import records
 
 _SETTING = ("world_size", "backend", "mode")
@@ -19,6 +22,7 @@ _BOOKKEEPING = ("init", "wait", "batch_isend_irecv")  # their time belongs to ot
 
 def load_baseline(path: str | os.PathLike[str]) -> Report:
     baseline = load_report(path, schema="gpuprobe.comms.replay")
+    check_format(Path(path), {"format": baseline.schema}, SCHEMA)
     columns = baseline.tables["ops"].columns if "ops" in baseline.tables else {}
     if not {"op", "count", "total_bytes", *_MEASURES} <= set(columns):
         hint = "Save one with `gpuprobe comms replay TRACE --report baseline.json`."

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpuprobe import Report, Table
+from gpuprobe.sinks import cells
 
 from ..bandwidth import size_bytes
 from ..model import COMMUNICATING, Entry, Trace
-from ..wording import byte_size, counted
+from ..wording import counted
 from .edits import spots
 from .select import skipped_findings
 from .tally import COUNT_COLUMNS, Bucket, bucket, by_marker, by_op
@@ -66,7 +67,7 @@ def describe(trace: Trace) -> Report:
         ),
     }
     who = counted(trace.world_size, "rank") if trace.world_size else "any number of ranks"
-    moved = byte_size(summary["total_bytes"])
+    moved = cells.size(summary["total_bytes"])
     title = f"{counted(summary['ops'], 'op')} of {moved} in all, for {who}"
     report = Report(SCHEMA, title, summary, tables, findings=findings)
     if not trace.shared:

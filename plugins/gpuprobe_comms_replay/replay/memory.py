@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from gpuprobe import UsageError
+from gpuprobe.sinks import cells
 
 from ..model import Trace
 from ..ranks.buffers import footprint
 from ..ranks.job import Placement
-from ..ranks.placement import free_card_bytes, free_host_bytes
-from ..wording import byte_size
+from ..ranks.placement import free_host_bytes
 from .edits import refusal
 from .plan import Plan
 
@@ -36,7 +36,7 @@ def require_memory(trace: Trace, plans: Mapping[int, Plan], placement: Placement
         where = f"for {placement.local_size} ranks on this machine"
         rooms = [(max(needs, key=needs.__getitem__), need, free_host_bytes(), where)]
     else:
-        free = free_card_bytes()
+        free = placement.card_bytes
         rooms = [
             (rank, needs[rank], free[local % len(free)], f"on the card of rank {rank}")
             for rank, local in zip(placement.ranks, placement.local_ranks, strict=True)
@@ -46,8 +46,8 @@ def require_memory(trace: Trace, plans: Mapping[int, Plan], placement: Placement
         entry = plan.peak if plan.program.arena_bytes >= plan.gemm_bytes else plan.largest_gemm
         if need > room and entry:
             cause = (
-                f"{entry.op.name} takes the buffers to {byte_size(need)} {where}, "
-                f"and {byte_size(room)} of memory is free"
+                f"{entry.op.name} takes the buffers to {cells.size(need)} {where}, "
+                f"and {cells.size(room)} of memory is free"
             )
             hint = "Use fewer ranks (--auto-shrink), or leave it out (--max-ops, --allow-ops)."
             raise refusal(trace, rank, entry, cause, hint)

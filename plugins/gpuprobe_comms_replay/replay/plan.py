@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
-from ..model import COLLECTIVES, COMMUNICATING, DTYPE_BYTES, Entry, Op, Trace
+from ..model import COLLECTIVES, COMMUNICATING, DTYPE_BYTES, P2P, Entry, Op, Trace
 from ..ranks.buffers import footprint
 from ..ranks.job import ALIGN, BUSY, COMPUTE, HOLD, LAUNCH, POST, QUEUE, RUN, WAIT, Program, Step
 from .arena import Arena
-from .edits import meetings
+from .edits import map_ops, meetings
 from .options import ReplayOptions
 from .prepare import is_synchronous
 from .select import why_skipped
@@ -45,6 +46,9 @@ class Plan:
 
 
 def plan_ranks(trace: Trace, options: ReplayOptions) -> dict[int, Plan]:
+    if trace.format == "nccl_log":
+        # A log does not show which sends and receives were grouped. Apart, NCCL would deadlock.
+        trace = map_ops(trace, lambda op, _: replace(op, batched=op.kind in P2P))
     numbers: dict[int, dict[int, int]] = {rank: {} for rank in trace.ranks}
     for number, meeting in enumerate(meetings(trace)):
         for rank, entry in meeting.items():
@@ -76,7 +80,10 @@ class _Planner:
         )  # the latest step that can take long for other reasons than a wait
 
     def plan(self) -> Plan:
+        last_batch = max((e.index for e in self._entries if e.op.kind == "batch"), default=-1)
         for entry in self._entries:
+            if self._queued and entry.index > last_batch and not entry.op.batched:
+                self._bound_unwaited(self._launch(self._queued[-1].entry))
             self._pace(entry)
             if not why_skipped(entry.op, self._rank):
                 self._lower(entry)
@@ -122,6 +129,7 @@ class _Planner:
     def _issue(self, entry: Entry) -> None:
         op = entry.op
         synchronous = is_synchronous(op, self._options.blocking)
+        self._end_phase(entry)
         if self._options.align and op.kind in COLLECTIVES and op.kind != "barrier":
             self._add(ALIGN, entry)
         size, before = footprint(op, self._rank), self._arena.size
@@ -136,7 +144,8 @@ class _Planner:
             self._queued.append(row)
         else:
             self._in_flight[entry.index] = row
-            self._bound_unwaited([row])
+            # A lone send is left alone: its peer may be waiting for something that comes later.
+            self._bound_unwaited([row] if op.kind in COLLECTIVES else [])
 
     def _launch(self, entry: Entry) -> list[Row]:
         members, self._queued = self._queued, []
@@ -178,6 +187,28 @@ class _Planner:
             self._arena.give_back(step.offset, footprint(row.entry.op, self._rank))
         return number
 
+    def _end_phase(self, following: Entry) -> None:
+        """Supply the waits that a recorded job made out of sight, as DDP does after backward.
+
+        They are due once the job has left the markers that it issued the ops under, or begins the
+        same ops again. Without them a fast rank would run whole steps ahead of a slow one.
+        """
+        if not self._unwaited:
+            return
+        oldest = self._unwaited[0].entry
+        phase = oldest.markers
+        if not phase or oldest.busy_ns is None or oldest.op.kind not in COLLECTIVES:
+            return
+        if following.markers[: len(phase)] != phase or following.op == oldest.op:
+            while self._unwaited and self._unwaited[0].entry.op.kind in COLLECTIVES:
+                self._retire_oldest()
+
+    def _retire_oldest(self) -> None:
+        oldest = self._unwaited.popleft()
+        self._unwaited_bytes -= self._collective_bytes(oldest)
+        if oldest.entry.index in self._in_flight:
+            self._wait(oldest.entry, [oldest])
+
     def _bound_unwaited(self, rows: list[Row]) -> None:
         for row in rows:
             if row.entry.index not in self._awaited:
@@ -186,9 +217,7 @@ class _Planner:
         while len(self._unwaited) > MAX_UNWAITED_OPS or (
             len(self._unwaited) > 2 and self._unwaited_bytes > MAX_UNWAITED_BYTES
         ):
-            oldest = self._unwaited.popleft()
-            self._unwaited_bytes -= self._collective_bytes(oldest)
-            self._wait(oldest.entry, [oldest])
+            self._retire_oldest()
 
     def _collective_bytes(self, row: Row) -> int:
         # A few large sends may all need to be in flight before any can end, so they do not count.

@@ -10,11 +10,18 @@ from msgspec.structs import replace
 from gpuprobe import Finding, InputError
 
 from ..check import Verdict, check_trace, common_window
-from ..model import COLLECTIVES, P2P, Op, RankTrace, Trace
+from ..model import COLLECTIVES, COMMUNICATING, P2P, Op, RankTrace, Trace
 from .edits import drop, map_ops, spots
 from .options import ReplayOptions
 from .rebalance import rebalance
-from .seating import add_stand_ins, fewest_ranks, pair_loose_ends, resolve_groups, sort_members
+from .seating import (
+    add_stand_ins,
+    fewest_ranks,
+    keep_own_entries,
+    pair_loose_ends,
+    resolve_groups,
+    sort_members,
+)
 from .select import select, why_skipped
 from .shrink import shrink
 from .validate import derive_sizes, validate
@@ -57,14 +64,14 @@ def seat(trace: Trace, world_size: int) -> Trace:
     """The trace as written, with its groups known and each rank's own entries. Refuses bad ops."""
     trace = resolve_groups(trace, world_size)
     validate(trace)
-    return trace.spread(world_size)
+    return keep_own_entries(trace.spread(world_size))
 
 
 def prepare(trace: Trace, world_size: int, options: ReplayOptions) -> Prepared:
     """Apply the options that change what is run."""
     findings: list[Finding] = []
     recorded = recorded_size(trace, world_size)
-    trace = seat(trace if trace.shared else common_window(trace), recorded)
+    trace = seat(_common_ops(trace, findings), recorded)
     trace = derive_sizes(add_stand_ins(trace, world_size, findings), findings)
     trace = select(pair_loose_ends(sort_members(trace)), options.allow_ops, options.max_ops)
     summary = {}
@@ -79,6 +86,22 @@ def prepare(trace: Trace, world_size: int, options: ReplayOptions) -> Prepared:
     if options.rebalance:
         trace = rebalance(trace, options.rebalance)
     return Prepared(trace, findings, summary)
+
+
+def _common_ops(trace: Trace, findings: list[Finding]) -> Trace:
+    """Ring buffers, profiled windows and live files begin and end at different ops on each rank."""
+    common = common_window(trace)
+    if common is trace:
+        return trace
+    before, after = (sum(e.op.kind in COMMUNICATING for _, e in spots(t)) for t in (trace, common))
+    hint = "If the job was stuck, `gpuprobe comms check` says why."
+    if not after:
+        hint += " --use-one-trace replays the first rank's ops on all."
+        raise InputError(trace.path, "the ranks' traces have no op in common", hint=hint)
+    if after < before:
+        message = f"left out {before - after} of {before} ops, which some rank's trace lacks"
+        findings.append(Finding("comms.ops_dropped", "warning", message, hint))
+    return common
 
 
 def _shrunk(whole: Trace, small: Trace, dropped: int) -> Finding:

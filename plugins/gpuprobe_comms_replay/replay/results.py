@@ -26,6 +26,7 @@ _MAX_CORRUPTIONS = 5
 _LATE_PCT = 75
 _LATE_SHARE = 0.5
 _LATE_US = 1000
+_LATE_SAMPLES = 20
 
 
 def build_report(
@@ -136,9 +137,11 @@ def add_data_check(report: Report, plans: Mapping[int, Plan], measured: Sequence
 def _late_rank(rows: list[dict[str, Any]], timings: Timings) -> list[Finding]:
     worst = rows[0]
     waiting_us = max(rank.in_flight_us for rank in timings.totals.values())
-    if (worst["last_pct"] or 0) < _LATE_PCT or worst["late_us"] < max(
-        _LATE_US, _LATE_SHARE * waiting_us
-    ):
+    often = (worst["last_pct"] or 0) >= _LATE_PCT
+    far = worst["late_us"] >= max(_LATE_US, _LATE_SHARE * waiting_us)
+    # Over a few ops, and with no compute to explain it, this is the scheduler's doing.
+    telling = worst["compute_us"] or worst["ops"] * len(timings.pass_us) >= _LATE_SAMPLES
+    if not (often and far and telling):
         return []
     message = (
         f"rank {worst['rank']} on {worst['host']} is the last to reach {worst['last_pct']:.0f}% "

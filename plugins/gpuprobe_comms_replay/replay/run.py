@@ -10,9 +10,9 @@ from gpuprobe.messages import say
 from ..bench.curves import Curves, load_curves
 from ..bench.predict import add_prediction
 from ..model import COMMUNICATING, Trace
-from ..ranks.job import Job
+from ..ranks.job import Job, Placement
 from ..ranks.launch import RanksFailed, run_ranks
-from ..ranks.placement import Launched, find_launcher, free_card_bytes, place
+from ..ranks.placement import Launched, find_launcher, place
 from ..readers.jobs import Paths, collector_paused, read_trace
 from ..wording import counted
 from .baseline import compare, load_baseline
@@ -154,7 +154,7 @@ def _replay(
 
     report = build_report(trace, job, plans, measured, options)
     report.summary |= {"skipped_entries": skipped, **prepared.summary}
-    report.findings += findings + backend_findings(job, options.backend)
+    report.findings += findings + backend_findings(placement)
     report.checks[:0] = [Check(_CONSISTENT, True), Check(_FINISHED, True)]
     if curves:
         add_prediction(report, trace, curves, world_size)
@@ -172,9 +172,9 @@ def _on_rank_zero(report: Report, launched: Launched | None) -> Report:
 
 def _require_ops(trace: Trace, findings: list[Finding]) -> None:
     if not any(e.op.kind in COMMUNICATING and not why_skipped(e.op, r) for r, e in spots(trace)):
-        hint = "\n".join(finding.message for finding in findings[:3])
-        cause = "no op is left to replay"
-        raise InputError(trace.path, cause, hint=hint or "Loosen --allow-ops or --max-ops.")
+        why = "".join(f"; {finding.message}" for finding in findings[:3])
+        hint = "See --dry-run for its ops, and loosen any --allow-ops or --max-ops."
+        raise InputError(trace.path, f"no op is left to replay{why}", hint=hint)
 
 
 def failure_report(schema: str, failure: RanksFailed, job: Job) -> Report:
@@ -186,10 +186,9 @@ def failure_report(schema: str, failure: RanksFailed, job: Job) -> Report:
     return Report(schema, "The ranks did not finish", summary, checks=[check], findings=[finding])
 
 
-def backend_findings(job: Job, asked: str | None) -> list[Finding]:
-    if asked or job.placement.backend != "gloo" or not (cards := len(free_card_bytes())):
+def backend_findings(placement: Placement) -> list[Finding]:
+    cards = len(placement.card_bytes)
+    if placement.backend != "gloo" or not cards:
         return []
-    message = f"{job.placement.local_size} ranks ran on the CPU: there are {counted(cards, 'card')}"
-    return [
-        Finding("comms.too_few_cards", "warning", message, f"Use {cards} ranks on this machine.")
-    ]
+    message = f"{placement.local_size} ranks ran on the CPU, with {counted(cards, 'card')} here"
+    return [Finding("comms.too_few_cards", "warning", message, "Start one rank for each card.")]

@@ -20,6 +20,7 @@ from ..model import (
     Op,
     RankTrace,
     Trace,
+    own_entries,
 )
 from ..wording import name_ranks
 from .edits import (
@@ -33,6 +34,7 @@ from .edits import (
     set_ops,
     splits_or_even,
     spots,
+    with_entries,
 )
 from .validate import EXCHANGES
 
@@ -70,6 +72,19 @@ def _likely_members(users: set[int], size: int, world_size: int) -> list[int]:
     others = [rank % world_size for rank in range(start, start + world_size)]
     others = [rank for rank in others if rank not in users]
     return sorted([*users, *others[: max(0, size - len(users))]])
+
+
+def keep_own_entries(trace: Trace) -> Trace:
+    """As in PARAM, a rank passes over the ops of groups that it is not in."""
+    sets = {name: frozenset(group.ranks or ()) for name, group in trace.groups.items()}
+
+    def own(op: Op, rank: int) -> Op:
+        if op.kind not in P2P or op.own_rank is not None:
+            return op
+        return replace(op, src=rank) if op.kind == "send" else replace(op, dst=rank)
+
+    entries = {rank: own_entries(held.entries, rank, sets) for rank, held in trace.ranks.items()}
+    return map_ops(with_entries(trace, entries), own)
 
 
 def sort_members(trace: Trace) -> Trace:

@@ -163,14 +163,16 @@ class Tables:
             seen += self._entries[at].op.kind == "wait"
             if seen == waits:
                 spans = timings.start_us[at] + timings.own_us[at] - timings.start_us[first]
-                rows.append((self._entries[first].index, self._entries[at].index, np.median(spans)))
+                rows.append(
+                    {
+                        "first_index": self._entries[first].index,
+                        "last_index": self._entries[at].index,
+                        "latency_us": float(np.median(spans)),
+                    }
+                )
                 first, seen = None, 0
         names = ["first_index", "last_index", "latency_us"]
-        columns = {
-            name: [row[at].item() if at == 2 else row[at] for row in rows]
-            for at, name in enumerate(names)
-        }
-        return Table(columns, "Batches of rank 0")
+        return Table.from_rows(names, rows, title="Batches of rank 0")
 
     def _row(self, held: Bucket) -> dict[str, Any]:
         at = np.array(held.positions)

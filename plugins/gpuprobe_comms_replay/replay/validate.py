@@ -14,7 +14,6 @@ from ..wording import name_ranks
 from .edits import (
     Spot,
     exchange,
-    is_whole_exchange,
     map_ops,
     meetings,
     members_of,
@@ -32,13 +31,13 @@ def validate(trace: Trace) -> None:
 
     def check(op: Op, rank: int) -> Op:
         if op.kind in COMMUNICATING:
-            _validate(op, None if trace.shared else rank, trace.members(op.group))
+            _validate(op, trace.members(op.group))
         return op
 
     map_ops(trace, check)
 
 
-def _validate(op: Op, rank: int | None, members: Sequence[int] | None) -> None:
+def _validate(op: Op, members: Sequence[int] | None) -> None:
     if min(op.in_elems, op.out_elems, *op.in_splits, *op.out_splits, *op.parts) < 0:
         raise ValueError(f"{op.name} has a negative size")
     for name, splits, total in (
@@ -56,7 +55,7 @@ def _validate(op: Op, rank: int | None, members: Sequence[int] | None) -> None:
             )
     if op.tag > _MAX_TAG:
         raise ValueError(f"{op.name}'s tag {op.tag} is above {_MAX_TAG}")
-    roles = {"rank": rank, "root": op.root, "src_rank": op.src, "dst_rank": op.dst}
+    roles = {"root": op.root, "src_rank": op.src, "dst_rank": op.dst}
     for role, named in roles.items() if members is not None else ():
         if named not in (None, ANY_SOURCE) and named not in (members or ()):
             raise ValueError(
@@ -147,9 +146,12 @@ def _guess_splits(trace: Trace, findings: list[Finding]) -> Trace:
         sizes = {size for op in held for size in (op.in_elems, op.out_elems)}
         even = len(sizes) == 1 and not min(sizes) % len(members)
         stated = any(op.in_splits or op.out_splits for op in held)
-        if not even and not stated and is_whole_exchange(meeting, members):
-            sent = [splits_or_even((), meeting[r].op.in_elems, len(members)) for r in members]
-            ops |= exchange(meeting, members, sent)
+        if not even and not stated and all(op.kind in EXCHANGES for op in held):
+            # A rank that is absent will be shrunk away, or be missed by the check.
+            entries = {r: meeting.get(r, next(iter(meeting.values()))) for r in members}
+            sent = [splits_or_even((), entries[r].op.in_elems, len(members)) for r in members]
+            guess = exchange(entries, members, sent)
+            ops |= {spot: op for spot, op in guess.items() if spot[0] in meeting}
             guessed += 1
     if guessed:
         message = f"the trace lacks the splits of {guessed} uneven all-to-alls, so they are evened"

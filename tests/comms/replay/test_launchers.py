@@ -1,0 +1,165 @@
+"""Joining the ranks of torchrun and other launchers."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from gpuprobe import UsageError
+from gpuprobe_comms_replay.ranks import placement
+from gpuprobe_comms_replay.ranks.placement import RankOptions, find_launcher, place
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+@pytest.fixture(scope="module")
+def trace(e, trace_of):
+    return trace_of([e.op("all_reduce", 77), *e.pair(1000, 1, 0), e.op("all_gather", 4, 8)])
+
+
+def replay(trace, *options):
+    return ["-m", "gpuprobe", "comms", "replay", trace, "--backend", "gloo", "--json", *options]
+
+
+@contextlib.contextmanager
+def started(commands, envs):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = [
+        subprocess.Popen(list(map(str, command)), env=os.environ | env, **pipes)
+        for command, env in zip(commands, envs, strict=True)
+    ]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.terminate()
+            process.communicate()
+
+
+def test_under_torchrun_rank_0_reports_for_all(trace, rows, tmp_path):
+    launch = [*TORCHRUN, "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    with started([launch + replay(trace, "--check", "--out", tmp_path)], [LOOPBACK]) as [process]:
+        out, err = process.communicate(timeout=300)
+    assert process.returncode == 0, err
+    report = json.loads(out)
+    assert report["summary"]["checked_ops"] == 6
+    assert set(rows(report, "ranks", "rank")) == {0, 1}
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_under_mpirun_a_stopped_rank_is_named_by_its_peer(trace, fabric, findings):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--master-ip", "127.0.0.1", "--master-port", port, "--timeout", 5]
+    envs = [
+        {"OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_SIZE": "2", **LOOPBACK}
+        | fabric("SIGSTOP").env
+        for rank in "01"
+    ]
+    with started([[sys.executable, *replay(trace, *options)]] * 2, envs) as (first, second):
+        out, _ = first.communicate(timeout=300)
+        silent, err = second.communicate(timeout=300)
+    assert (first.returncode, second.returncode, silent) == (1, 1, "")
+    assert "rank 1 in all_reduce (entry 0), where the process has stopped" in err
+    report = json.loads(out)
+    told = findings(report, "comms.rank_hung") + findings(report, "comms.rank_died")
+    assert "all_reduce (entry 0)" in told[0]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"},
+        {
+            "OMPI_COMM_WORLD_RANK": "5",
+            "OMPI_COMM_WORLD_SIZE": "8",
+            "OMPI_COMM_WORLD_LOCAL_RANK": "1",
+        },
+        {"MV2_COMM_WORLD_RANK": "5", "MV2_COMM_WORLD_SIZE": "8", "MV2_COMM_WORLD_LOCAL_RANK": "1"},
+        {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALRANKID": "1"},
+        {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"},
+    ],
+)
+def test_each_launcher_s_variables(env):
+    found = find_launcher(RankOptions(), env | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "7"})
+    assert (found.rank, found.world_size, found.local_rank) == (5, 8, 1)
+    assert found.address == ("127.0.0.1", 7)
+    assert find_launcher(RankOptions(nproc=2), env) is None
+    with pytest.raises(UsageError, match="--master-addr"):
+        find_launcher(RankOptions(), env)
+
+
+def test_a_batch_script_is_no_rank_and_torchrun_sets_the_size():
+    assert find_launcher(RankOptions(), {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
+    with pytest.raises(UsageError, match="torchrun started 2"):
+        find_launcher(
+            RankOptions(nproc=4), {"RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": ""}
+        )
+
+
+def test_nccl_needs_a_card_for_each_rank(monkeypatch):
+    monkeypatch.setattr(placement, "free_card_bytes", lambda own_card: (1 << 30, 1 << 30))
+    assert place(2, RankOptions(), None).backend == "nccl"
+    assert place(3, RankOptions(), None).backend == "gloo"
+    assert place(2, RankOptions(backend="gloo"), None).backend == "gloo"
+    with pytest.raises(UsageError, match="each of 3 ranks"):
+        place(3, RankOptions(backend="nccl"), None)
+
+
+@pytest.fixture
+def two_namespaces():
+    """The command prefixes of two new network namespaces, joined by one link and nothing else."""
+    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
+        pytest.skip("needs unshare, nsenter and ip")
+    # A namespace lasts as long as its `cat`, so none can be left behind.
+    holder = ["unshare", "--net", "--uts", "sh", "-c", "echo ready; exec cat"]
+    with contextlib.ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        holders = [stack.enter_context(subprocess.Popen(holder, **pipes)) for _ in range(2)]
+        if not all(process.stdout.readline() for process in holders):
+            pytest.skip("this machine does not allow new network namespaces")
+        inside = [["nsenter", "--net", "--uts", "--target", str(p.pid)] for p in holders]
+        link = f"ip link add name wire type veth peer name wire netns {holders[1].pid}"
+        if subprocess.run(inside[0] + link.split()).returncode:
+            pytest.skip("this machine has no veth links")
+        for number, prefix in enumerate(inside, 1):
+            # Each node's name is its address, so that no name server is asked.
+            setup = f"hostname 192.0.2.{number} && ip addr add 192.0.2.{number}/30 dev wire"
+            up = "ip link set dev lo up && ip link set dev wire up"
+            subprocess.run([*prefix, "sh", "-ec", f"{setup} && {up}"], check=True)
+        yield inside
+
+
+@pytest.mark.slow
+def test_across_two_network_namespaces(two_namespaces, e, trace_of, rows):
+    size = 1 << 20
+    trace = trace_of([e.op("all_reduce", size), *e.pair(size, 3, 0), e.op("all_to_all", 64)])
+    nodes = ["--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "192.0.2.1", "--node-rank"]
+    commands = [
+        [*prefix, *TORCHRUN, *nodes, node, *replay(trace, "--check")]
+        for node, prefix in enumerate(two_namespaces)
+    ]
+    with started(commands, [{"GLOO_SOCKET_IFNAME": "wire"}] * 2) as processes:
+        outputs = [process.communicate(timeout=400) for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], outputs
+    report = json.loads(outputs[0][0])
+    assert report["ok"] and report["summary"]["checked_ops"] == 10
+    hosts = {rank: row["host"] for rank, row in rows(report, "ranks", "rank").items()}
+    assert hosts == {0: "192.0.2.1", 1: "192.0.2.1", 2: "192.0.2.2", 3: "192.0.2.2"}
+    counters = subprocess.check_output(
+        [*two_namespaces[0], "ip", "-s", "-j", "link", "show", "wire"]
+    )
+    assert json.loads(counters)[0]["stats64"]["rx"]["bytes"] > 3 * 2 * 4 * size
+
+
+def test_a_driver_s_cards_are_counted_by_torch(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(placement, "_DRIVER_FILES", [os.devnull])
+    assert len(placement.free_card_bytes(0)) == torch.cuda.device_count()
