@@ -1,0 +1,141 @@
+"""`weights checksum` and `weights diff` on large checkpoints, cached and cold, beside their peers."""
+
+import importlib.util
+import json
+import os
+import shutil
+import struct
+import sys
+import time
+
+import numpy as np
+from harness import GPUPROBE, alternate, record, run_process, skip, workdir
+
+from gpuprobe import Context
+from gpuprobe_weight_check.checksum import checksum
+from gpuprobe_weight_check.selection import Filters
+
+TORCH_DIFF = """
+import sys
+from safetensors.torch import load_file
+a, b = load_file(sys.argv[1]), load_file(sys.argv[2])
+print(max((a[name] - b[name]).abs().max().item() for name in a))
+"""
+
+
+def write(path, count, shape, seed=0):
+    """A safetensors file of `count` bf16 tensors of normally distributed values."""
+    values = np.random.default_rng(seed).standard_normal(shape, np.float32) / 50
+    bits = (values.view(np.uint32) >> 16).astype(np.uint16)
+    header = {
+        f"model.layers.{i // 4}.proj{i % 4}.weight": {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": [i * bits.nbytes, (i + 1) * bits.nbytes],
+        }
+        for i in range(count)
+    }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as stream:
+        stream.write(struct.pack("<Q", len(text)) + text)
+        for i in range(count):
+            stream.write(np.roll(bits, i))
+        os.fsync(stream.fileno())
+    return path
+
+
+def ours(*args):
+    return lambda: run_process([*GPUPROBE, "weights", *args])
+
+
+def faster(name, mine, peer, target, repeats=5):
+    times = alternate({"ours": mine, "peer": peer}, repeats)
+    detail = f"{times['ours']:.2f} s against {times['peer']:.2f} s"
+    record(name, times["peer"] / times["ours"], at_least=target, detail=detail)
+
+
+def cached(path):
+    name = "weights checksum, cached 4 GB, faster than openssl sha256"
+    if shutil.which("openssl"):
+        faster(name, ours("checksum", path), lambda: run_process(["openssl", "sha256", path]), 5)
+    else:
+        skip(name, "no openssl")
+    name = "weights checksum without start-up, faster than BLAKE3 on all cores"
+    if importlib.util.find_spec("blake3"):
+        from blake3 import blake3
+
+        def peer():
+            blake3(max_threads=blake3.AUTO).update_mmap(path).digest()
+
+        faster(name, lambda: checksum(Context(), path, Filters()), peer, 1.5)
+    else:
+        skip(name, "pip install blake3")
+    peak = ours("checksum", path)().peak_rss_bytes / 1e6
+    record("weights checksum, peak memory", peak, "MB", at_most=150, detail="mapped pages included")
+
+
+def cold(path):
+    name = "weights checksum, cold 4 GB, of a plain sequential read"
+    if not hasattr(os, "posix_fadvise"):
+        skip(name, "this system cannot drop a file from its cache")
+        return
+
+    def uncached(function):
+        def timed():
+            with path.open("rb") as stream:
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            start = time.perf_counter()
+            function()
+            return time.perf_counter() - start
+
+        return timed
+
+    plain = uncached(lambda: run_process(["dd", f"if={path}", "of=/dev/null", "bs=1M"]))
+    faster(name, uncached(ours("checksum", path)), plain, 0.9, 3)
+
+
+def differences(folder):
+    a, b = (write(folder / f"{seed}.safetensors", 30, (4096, 4096), seed) for seed in (0, 1))
+    name = "weights diff, 1 GB that differs everywhere, faster than safetensors and torch"
+    threads = {"OMP_NUM_THREADS": str(os.cpu_count())}
+    faster(
+        name,
+        ours("diff", a, b),
+        lambda: run_process([sys.executable, "-c", TORCH_DIFF, a, b], threads),
+        5,
+    )
+    record(
+        "weights diff, peak memory", ours("diff", a, b)().peak_rss_bytes / 1e6, "MB", at_most=300
+    )
+    write(b, 30, (4096, 4096))
+    times = alternate({"diff": ours("diff", a, b), "checksum": ours("checksum", a)})
+    record(
+        "weights diff of equal files, of one checksum",
+        times["diff"] / times["checksum"],
+        at_most=2.5,
+    )
+
+
+def many_tensors(folder):
+    files = {
+        n: [write(folder / f"{n}-{s}", n, (8, 8), s) for s in (0, 1)] for n in (10_000, 100_000)
+    }
+    for command, sides, repeats in (("checksum", 1, 3), ("scan", 1, 1), ("diff", 2, 1)):
+        times = alternate({n: ours(command, *paths[:sides]) for n, paths in files.items()}, repeats)
+        name = f"weights {command}, 100,000 small tensors, of 10,000"
+        record(name, times[100_000] / times[10_000], at_most=12, detail=f"{times[100_000]:.1f} s")
+
+
+def main():
+    with workdir() as folder:
+        path = write(folder / "model.safetensors", 120, (4096, 4096))
+        cached(path)
+        cold(path)
+        path.unlink()
+        differences(folder)
+        many_tensors(folder)
+
+
+if __name__ == "__main__":
+    main()
