@@ -35,7 +35,7 @@ def convert(
         check_target(to, force=force, inputs=paths)
     whole = read_trace(paths, ctx, attempt=attempt)
     trace = _select(common_window(whole), rank)
-    inputs = [*paths, *(held.path for held in whole.ranks.values())]
+    inputs = [*paths, *(Path(held.path) for held in whole.ranks.values())]
     writer = ParamWriter(trace)
     one_file = named_as_file or (len(trace.ranks) == 1 and not to.is_dir())
     if one_file:
@@ -89,7 +89,7 @@ def _require_alike(trace: Trace, to: Path) -> None:
 
 
 def _write_folder(
-    writer: ParamWriter, ranks: list[int], folder: Path, force: bool, inputs: Sequence[Path | str]
+    writer: ParamWriter, ranks: list[int], folder: Path, force: bool, inputs: Sequence[Path]
 ) -> None:
     if folder.exists() and not folder.is_dir():
         raise OutputError(f"{folder}: is a file, and {len(ranks)} ranks need a folder")

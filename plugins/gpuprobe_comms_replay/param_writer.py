@@ -119,7 +119,7 @@ def _dtype(name: str) -> dict[str, str]:
 
 
 def _compute(name: str, compute: Compute) -> dict[str, Any]:
-    fields = {"compute": name, "count": compute.count, **dict(compute.settings)}
+    fields: dict[str, Any] = {"compute": name, "count": compute.count, **dict(compute.settings)}
     for gemm in compute.gemms[:1]:
         fields |= {"mm0_dim0": gemm.m, "mm0_dim1": gemm.k, "mm1_dim0": gemm.k, "mm1_dim1": gemm.n}
         fields |= _dtype(gemm.dtype)

@@ -62,7 +62,8 @@ class _Call:
             raise ValueError("record_param_comms lacks a sequence number, group, rank and name")
         self.id = node.id
         seq, self.group, self.rank, self.name = values[at - 3 : at + 1]
-        self.seq, self.is_p2p = seq if isinstance(seq, list) else (seq, None)
+        self.seq = seq[0] if isinstance(seq, list) else seq
+        self.is_p2p: bool | None = seq[1] if isinstance(seq, list) else None
         self.in_splits, self.out_splits, *self.tail = values[at + 1 :]
         self.inputs, self.outputs = list(_tensors(values[: at - 3])), list(_tensors(outputs))
         self.single = at > 3 and _is_tensor(values[0])
@@ -220,7 +221,8 @@ def _drop_shared_numbers(entries: list[Entry], calls: list[_Call]) -> None:
 
 
 def _markers(node: _Node, nodes: dict[int, _Node]) -> tuple[str, ...]:
-    names, seen = [], {node.id}
+    names: list[str] = []
+    seen = {node.id}
     while True:
         above = node.parent if node.parent is not None else node.ctrl_deps
         if not isinstance(above, int) or above in seen or above not in nodes:

@@ -123,7 +123,7 @@ def _entry(
     return Entry(
         op,
         index,
-        int(record.get("collective_seq_id", record.get("seq_id"))) if numbered else None,
+        int(record["seq_id" if "seq_id" in record else "collective_seq_id"]) if numbered else None,
         state=_state(record, backend),
         start_ns=int(record["time_created_ns"]) if "time_created_ns" in record else None,
         duration_ns=None if duration_ms is None else round(duration_ms * 1e6),

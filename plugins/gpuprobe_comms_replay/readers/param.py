@@ -136,7 +136,7 @@ class ParamReader:
 
     def _decode(self, path: Path) -> list[Any]:
         try:
-            return self._decoder.decode(read_utf8(path))  # type: ignore[no-any-return]
+            return self._decoder.decode(read_utf8(path))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             pass  # New keys, JSON Lines, or a fault that the general reader will place.
         records = [record for _, record in iter_records(path)]

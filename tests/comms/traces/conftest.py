@@ -10,7 +10,7 @@ JOBS = Path(__file__).parent / "jobs"
 SCENARIOS = """
 every_op ddp fsdp tensor_parallel compiled housekeeping dumps never_joins skips extra swapped
 wrong_size wrong_dtype wrong_reduce_op wrong_root wrong_splits unmatched_send sends_first
-group_cycle raises ddp_uneven
+group_cycle raises ddp_uneven no_work profiled
 """
 
 
@@ -50,6 +50,11 @@ def recorded(gpuprobe, tmp_path_factory):
 def recorded_rings(gpuprobe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rings")
     return Recorded(gpuprobe, folder, ["long_run", "long_hang"], "--keep-last", 20)
+
+
+@pytest.fixture(scope="session")
+def recorded_inductor(gpuprobe, tmp_path_factory):
+    return Recorded(gpuprobe, tmp_path_factory.mktemp("inductor"), ["inductor"])
 
 
 @pytest.fixture(scope="session")

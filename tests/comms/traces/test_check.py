@@ -42,7 +42,7 @@ FAULTS = {
     "skipped in the middle": ([[A, B, C], [A, C], [A, B, C]], "missing_collective", [1], 1),
     "skipped at the end": ([[A, B], [A, B], [A]], "missing_collective", [2], 1),
     "skipped by one of two": ([[A, C], [A, B, C]], "missing_collective", [0], 1),
-    "skipped in every step": ([[A, B, C] * 9, [A, B, C] * 9, [A, C] * 9], "missing_collective", [2], 1),
+    "skipped in every step": ([[A, B, C] * 9] * 2 + [[A, C] * 9], "missing_collective", [2], 1),
     "nothing issued": ([[A], [], [A]], "missing_collective", [1], 0),
     "extra in the middle": ([[A, C], [A, B, C], [A, C]], "extra_collective", [1], 1),
     "extra at the end": ([[A, B], [A], [A]], "extra_collective", [0], 1),
@@ -108,7 +108,9 @@ HEALTHY = {
     ],
     "a batched exchange": [[*batch(1), LAUNCH], [*batch(0), LAUNCH]],
     "uneven splits": [[exchange([1, 2], [1, 4])], [exchange([4, 0], [2, 0])]],
-    "one id for disjoint groups": [[init(1, r & 2, (r & 2) + 1), op(size=1 + r // 2, pg_id=1)] for r in range(4)],
+    "one id for disjoint groups": [
+        [init(1, r & 2, (r & 2) + 1), op(size=1 + r // 2, pg_id=1)] for r in range(4)
+    ],
     "receives from anyone": [[recv(-1), recv(-1)], [send(0)], [send(0)]],
     "a wait for an op before the trace": [[wait(99), A], [A]],
 }  # fmt: skip

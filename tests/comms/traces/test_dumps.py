@@ -78,7 +78,8 @@ def done(first, last):
 CASES = {
     "rings that start at different ops": ([done(3, 9), done(7, 9), done(1, 9)], [], []),
     "one rank never issues": (
-        [[*done(3, 9), entry(10)], done(7, 9), [*done(1, 9), entry(10)]], ["missing_collective"], [1],
+        [[*done(3, 9), entry(10)], done(7, 9), [*done(1, 9), entry(10)]],
+        ["missing_collective"], [1],
     ),
     "all issued, none finished": ([[*done(5, 9), entry(10)]] * 3, ["never_finished"], []),
     "one kernel never starts": (

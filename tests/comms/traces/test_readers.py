@@ -130,7 +130,8 @@ def nccl_log(last_count=8):
             f"{start} ncclCommSplit comm {local} rank {rank % 2} nranks 2 cudaDev 0 busId 1 parent {world} splitCount 1 color {rank // 2} key 0 - Init COMPLETE",  # noqa: E501
             f"{start} AllGather: " + call.format(5, 9, 0, 0, world, 4),
             f"{start} Broadcast: " + call.format(3, 4, 0, 1, local, 2),
-            f"{start} {'Recv' if rank % 2 else 'Send'}: " + call.format(2, 7, 0, 1 - rank % 2, local, 2),
+            f"{start} {'Recv' if rank % 2 else 'Send'}: "
+            + call.format(2, 7, 0, 1 - rank % 2, local, 2),
             f"{start} AllReduce: " + call.format(last_count if rank == 3 else 8, 7, 2, 0, world, 4),
         ]  # fmt: skip
     return "\n".join(lines) + "\n"

@@ -112,6 +112,24 @@ def test_compiled_collectives_are_recorded_once_a_call(recorded):
     assert recorded.saved("compiled") == {"results": [[5.0] * 7] * 2 + [[3.0] * 7], "graphs": 2}
 
 
+@pytest.mark.slow
+def test_collectives_in_inductors_code(recorded_inductor):
+    held = entries(recorded_inductor, "inductor")
+    assert [entry.op.name for entry in held] == ["all_reduce", "wait"] * 2
+    assert all(entry.source.startswith("scenarios.py:") for entry in held)
+    assert recorded_inductor.saved("inductor") == [[5.0] * 7] * 2
+
+
+def test_a_back_end_that_returns_no_work(recorded):
+    assert [(e.op.name, e.state) for e in entries(recorded, "no_work")] == [("barrier", "done")]
+
+
+@pytest.mark.parametrize("file", ["et0.json", "kineto0.json"])
+def test_torchs_own_traces_of_gloo_say_how_to_record(recorded, cli, file):
+    result = cli("comms", "check", recorded.folder / file)
+    assert result.code == 2 and "gloo" in result.stderr and "comms record" in result.stderr
+
+
 def test_the_job_frees_tensors_and_catches_errors_as_ever(recorded):
     assert recorded.saved("housekeeping") == {"freed": True, "error": "RuntimeError"}
     held = entries(recorded, "housekeeping")
@@ -163,7 +181,7 @@ def test_jobs_that_repeat_ranks_are_checked_apart(recorded, check):
     jobs = recorded.report["tables"]["jobs"]
     pids = json.loads((recorded.folder / "pids.json").read_text())
     assert sorted(job["ranks_read"] for job in jobs) == sorted(map(len, pids.values()))
-    assert sum(job["status"] == "healthy" for job in jobs) == 6
+    assert sum(job["status"] == "healthy" for job in jobs) == 8
     assert recorded.result.code == 1
     assert check(recorded.folder)["tables"]["jobs"] == jobs
 

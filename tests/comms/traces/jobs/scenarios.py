@@ -12,8 +12,8 @@ from torch import nn
 
 FOLDER = NAME = None
 SIZES = {"ddp": 2, "fsdp": 2, "tensor_parallel": 2, "compiled": 2, "sends_first": 2}
-SIZES |= {"dumps": 2, "housekeeping": 2}
-NEED_DYNAMO = {"ddp", "fsdp", "tensor_parallel", "compiled", "ddp_uneven"}
+SIZES |= {"dumps": 2, "housekeeping": 2, "no_work": 2, "inductor": 2, "profiled": 2}
+NEED_DYNAMO = {"ddp", "fsdp", "tensor_parallel", "compiled", "ddp_uneven", "profiled"}
 MAY_FAIL = {"wrong_size", "raises", "wrong_splits", "ddp_uneven"}
 
 
@@ -169,6 +169,31 @@ def housekeeping(rank):
     dist.init_process_group("gloo", f"file://{FOLDER}/second.store", world_size=2, rank=rank)
     dist.barrier()
     save(facts)
+
+
+def no_work(rank):
+    """NCCL returns no Work for a synchronous op. This kernel does the same on the CPU."""
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl("barrier", lambda *args: dist.Work.boxed(None), "CPU")
+    dist.barrier()
+
+
+def inductor(rank):
+    from torch.distributed import _functional_collectives as functional
+
+    def doubled_sum(values):
+        return functional.all_reduce(values * 2, "sum", dist.group.WORLD) + 1
+
+    save([torch.compile(doubled_sum, fullgraph=True)(torch.ones(7)).tolist() for _ in range(2)])
+
+
+def profiled(rank):
+    """gloo's collectives under torch's own profiler and execution trace observer."""
+    observer = torch.profiler.ExecutionTraceObserver().register_callback(f"{FOLDER}/et{rank}.json")
+    with torch.profiler.profile(execution_trace_observer=observer) as profile:
+        dist.all_reduce(torch.ones(4))
+    profile.export_chrome_trace(f"{FOLDER}/kineto{rank}.json")
+    observer.unregister_callback()
 
 
 def dumps(rank):
