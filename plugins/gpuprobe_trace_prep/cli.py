@@ -1,5 +1,6 @@
 """The options of `gpuprobe trace`."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +24,11 @@ def _option(flag: str, metavar: str, help: str, **more: Any) -> Any:
 
 def _time(flag: str, help: str) -> Any:
     return _option(flag, "TIME", help, parser=parse_duration)
+
+
+def _anchored(name: str | None) -> str | None:
+    """A path that `verify` finds again from any folder, and never mistakes for a hub name."""
+    return os.path.abspath(name) if name and os.path.exists(name) else name
 
 
 def _reading_options(
@@ -70,8 +76,8 @@ def _reading_options(
         date_order,
         decimal,
         block_size,
-        tokenizer,
-        chat_template,
+        _anchored(tokenizer),
+        chat_template if chat_template in ("none", "chatml") else _anchored(chat_template),
         skip_bad_rows,
     )
 

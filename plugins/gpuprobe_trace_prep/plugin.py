@@ -38,14 +38,10 @@ def diagnose() -> list[Diagnostic]:
     return [kernels, chats]
 
 
-@hookimpl
+@hookimpl(trylast=True)
 def demo_commands(demo: Demo) -> list[list[str]]:
     from gpuprobe_trace_prep.demo import write_demo_trace
 
-    trace, output = demo.folder / "requests.jsonl", demo.folder / "frontier.csv"
+    trace = demo.folder / "requests.jsonl"
     write_demo_trace(trace)
-    return [
-        ["trace", "stats", str(trace)],
-        ["trace", "cache", str(trace)],
-        ["trace", "prepare", str(trace), "--format", "frontier", "--to", str(output), "--force"],
-    ]
+    return [["trace", "cache", str(trace), "--blocks", "100,1000,inf", "--share", "90%"]]

@@ -84,6 +84,12 @@ def test_a_bad_row_is_named(refused, frozen, write, tmp_path, field, value):
     assert list(tmp_path.iterdir()) == [source]
 
 
+def test_one_size_is_too_few_to_fit(trace, frozen, write, tmp_path):
+    source = write(json.dumps({**frozen, "rows": frozen["rows"][:13]}))
+    found = trace("allreduce", source, "--to", tmp_path / "out.csv")["found"]
+    assert "for 4 workers" in found["trace.few_sizes"]["message"]
+
+
 def test_another_schema_is_refused(refused, frozen, write, tmp_path):
     source = write(json.dumps({**frozen, "schema_version": "v2"}))
     assert 'schema_version is "v2"' in refused("allreduce", source, "--to", tmp_path / "out.csv")
@@ -124,7 +130,7 @@ def test_a_comms_bench_report(trace, tmp_path):
         ("1024", "0.0369"),
         ("2048", "0.04025"),
     ]
-    assert {"trace.doubtful_timings", "trace.other_collectives", "trace.few_sizes"} <= found.keys()
+    assert {"trace.doubtful_timings", "trace.other_collectives"} <= found.keys()
 
 
 @pytest.mark.slow

@@ -63,6 +63,14 @@ def test_each_answer_is_a_request_whose_prompt_is_all_before_it(
     trace("verify", source, tmp_path / "out.parquet")
 
 
+def test_verify_finds_the_tokenizer_from_another_folder(prepare, trace, write, model, monkeypatch):
+    source = write([TWO_TURNS])
+    monkeypatch.chdir(model)
+    prepare(source, "frontier", "--tokenizer=tokenizer.json")
+    monkeypatch.chdir(model.parent)
+    trace("verify", source, "out.frontier")
+
+
 def test_fastchats_sample(prepare, trace, samples, expected, model):
     name = "sharegpt_shape_fastchat.json.gz"
     facts = expected["files"][name]

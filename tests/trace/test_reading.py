@@ -217,6 +217,8 @@ def test_the_block_size_is_checked_on_the_rows(trace, refused, write, size):
     report = trace("stats", write(rows))
     assert report["summary"]["block_size"] == size
     assert ("trace.block_size_inferred" in report["found"]) == (size != 512)
+    if size != 512:
+        assert "--block-size" in refused("stats", write(rows[:1]))
     assert "blocks of 64" in refused("stats", write(rows), "--block-size=64")
 
 

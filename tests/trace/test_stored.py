@@ -37,9 +37,10 @@ def test_stored_parquet_and_a_newer_one(trace, refused, validate_schema, tmp_pat
     assert "Upgrade" in refused("stats", tmp_path / "newer")
 
 
-def test_the_demo_runs_and_writes_a_valid_manifest(trace, validate_schema, tmp_path):
-    for words in plugin.demo_commands(Demo(tmp_path, tmp_path, tmp_path)):
-        assert trace(*words[1:])["summary"]["requests"] > 300
+def test_the_demo_runs_and_a_new_manifest_is_valid(trace, validate_schema, tmp_path):
+    [words] = plugin.demo_commands(Demo(tmp_path, tmp_path, tmp_path))
+    assert trace(*words[1:])["summary"]["best_token_rate"] > 0.5
+    trace("prepare", words[2], "--format=frontier", "--to", tmp_path / "frontier.csv")
     manifest = json.loads((tmp_path / "frontier.csv.manifest.json").read_text())
     validate_schema(manifest, "trace-manifest")
 

@@ -26,8 +26,11 @@ def infer_block_size(
 ) -> int:
     """The format's usual size, unless the rows show another."""
     lengths, counts = lengths[~faults.bad], counts[~faults.bad]
-    if not len(lengths) or (usual and _fits(lengths, counts, usual, full_only).all()):
+    if not len(lengths):
         return usual or 1
+    # One row alone does not tell another block size from a wrong count.
+    if usual and (len(lengths) == 1 or _fits(lengths, counts, usual, full_only).all()):
+        return usual
     # The smallest size that holds every prompt finds a size that is no power of two.
     tightest = int(np.max(-(-lengths // np.maximum(counts, 1)), where=counts > 0, initial=1))
     longest = int(lengths.argmax())

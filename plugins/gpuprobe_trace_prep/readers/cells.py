@@ -35,7 +35,7 @@ def exact_id(value: Any) -> int | str | None:
         return int(value)
     if not isinstance(value, str):
         raise BadValue(f"holds {shown(value)}, which is not an id")
-    text = value.strip()
+    text = value.strip().replace("−", "-")
     if whole := _INTEGER.fullmatch(text):
         return int(whole[1])
     if _EXPONENT.fullmatch(text):

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -203,21 +203,24 @@ class Columns:
     def ids(self, field: str) -> list[int | str | None]:
         """Exact ids, None where a row has none."""
         cells = self._cells[field]
-        values = cells if isinstance(cells, list) else cells.to_pylist()
-        if set(map(type, values)) <= {int, type(None)}:
-            return values
-        convert: Callable[[Any], int | str | None] = exact_id
-        if not isinstance(cells, list):
-            convert = functools.lru_cache(1 << 16)(exact_id)
-        found, problems = [], {}
-        for row, value in enumerate(values):
+        if isinstance(cells, list):
+            if set(map(type, cells)) <= {int, type(None)}:
+                return cells
+            values, which = cells, np.arange(len(cells))
+        else:
+            from gpuprobe.inputs.arrow import to_numpy
+
+            distinct = cells.dictionary_encode()
+            values, which = distinct.dictionary.to_pylist(), to_numpy(distinct.indices)
+        found, problems = np.full(len(values), None, object), {}
+        for index, value in enumerate(values):
             try:
-                found.append(convert(value))
+                found[index] = exact_id(value)
             except BadValue as error:
-                found.append(None)
-                problems[row] = str(error)
-        self._faults.add_each(problems, self._names[field])
-        return found
+                problems[index] = str(error)
+        bad = np.isin(which, list(problems))
+        self._faults.add(bad, self._names[field], lambda row: problems[int(which[row])])
+        return list(found[which])
 
 
 def _as_text(value: Any) -> str:

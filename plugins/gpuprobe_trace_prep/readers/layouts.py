@@ -78,6 +78,9 @@ def find_layout(path: PathLike, rows: Rows, chosen: Mapping[str, str], *, timed:
             columns[field] = found
         elif name:
             raise InputError(path, f"has no column {name!r}", hint=f"It has: {_listed(rows)}.")
+    for field in columns.keys() & {"blocks", "tokens"}:
+        if list(columns.values()).count(columns[field]) > 1:
+            raise UsageError(f"--column: {columns[field]} cannot hold {field} and another field")
     lists = {column_key(name) for name in rows.list_names}
     listed = [name for name in _TOKENS_IF_LISTS if column_key(name) in lists]
     for field, names in {**FIELDS, "tokens": FIELDS["tokens"] + listed}.items():
@@ -103,7 +106,7 @@ def _check_needed(
 ) -> None:
     needed = {
         "input": "tokens" not in columns,
-        "output": timed,
+        "output": timed and "output" not in given,
         "time": timed and "tokens" not in columns and "time" not in given,
         "id": "parent" in columns,
     }

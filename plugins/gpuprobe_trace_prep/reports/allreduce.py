@@ -11,9 +11,6 @@ from gpuprobe_trace_prep.allreduce import write_profile
 from gpuprobe_trace_prep.readers.timings import TIME_COLUMN, Timing, Timings
 from gpuprobe_trace_prep.reports.reading import counted
 
-#: The simulators fit their model by cross-validation, with this many folds by default.
-_FOLDS = 10
-
 
 def allreduce_report(
     paths: Sequence[Path],
@@ -61,7 +58,9 @@ def allreduce_report(
         )
         for (count, per_node), group in groups.items()
     ]
-    report.charts.append(Chart("line", "All-reduce time", series, "bytes", "ms", False, True, True))
+    report.charts.append(
+        Chart("line", "All-reduce time", series, "bytes", "ms", log_x=True, log_y=True)
+    )
     consumers.add_flags(report, consumers.allreduce_flags(output))
     return report
 
@@ -119,11 +118,11 @@ def _loader_findings(
             "whose devices_per_node equals num_workers.",
             "To make them use these times anyway, set --devices-per-node to the number of workers.",
         )
-    if few := [str(count) for (count, _), group in groups.items() if len(set(group)) < _FOLDS]:
+    if few := [str(count) for (count, _), group in groups.items() if len(set(group)) < 2]:
         yield Finding(
             "trace.few_sizes",
             "warning",
-            f"There are fewer than {_FOLDS} distinct rows for {', '.join(few)} workers, and the "
-            f"simulators fit their model by {_FOLDS}-fold cross-validation.",
-            "Measure more sizes, or lower their k_fold_cv_splits option.",
+            f"There is only one row for {', '.join(few)} workers. The simulators fit a model by "
+            "cross-validation, which needs at least two.",
+            "Measure the range of sizes that the model will send.",
         )
