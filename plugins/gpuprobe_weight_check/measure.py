@@ -23,6 +23,7 @@ from gpuprobe_weight_check.dtypes import DTYPES, FP8
 from gpuprobe_weight_check.kernels import cpu
 from gpuprobe_weight_check.outcomes import Outcome
 from gpuprobe_weight_check.parallel import in_order
+from gpuprobe_weight_check.readers.disk import opened
 from gpuprobe_weight_check.readers.elements import read_run, runs, stretches
 from gpuprobe_weight_check.stats import Difference
 from gpuprobe_weight_check.stored import Stored
@@ -32,6 +33,23 @@ if TYPE_CHECKING:
 
 # Locating a flipped bit from digests takes up to a tenth of a second for each tensor.
 _MAX_BIT_SEARCHES = 32
+_WORTH_MAPPING = 1 << 16
+
+
+def _compare(a: Stored, b: Stored, stretch: range, atol: float, rtol: float) -> Difference:
+    if len(stretch) >= _WORTH_MAPPING and not any(t.pieces[0].box for t in (a, b)):
+        with opened(a.pieces[0].file) as left, opened(b.pieces[0].file) as right:
+            x, y = (
+                (descriptor, t.pieces[0].offset + stretch.start * t.unit, t.dtype)
+                for descriptor, t in ((left, a), (right, b))
+            )
+            if found := cpu.compare_cached(x, y, len(stretch), atol, rtol):
+                return found
+    parts = (
+        cpu.compare(read_run(a, *run), a.dtype, read_run(b, *run, 1), b.dtype, atol, rtol)
+        for run in runs(stretch, a, b)
+    )
+    return reduce(Difference.plus, parts, Difference())
 
 
 def _scale_of(side: Side, name: str) -> tuple[str, Blocks] | None:
@@ -111,12 +129,7 @@ class Inspection:
             return self.a.stored[outcome.name], self.b.stored[outcome.name]
 
         def work(task: tuple[Outcome, range]) -> Difference:
-            x, y = pair(task[0])
-            parts = (
-                cpu.compare(read_run(x, *run), x.dtype, read_run(y, *run, 1), y.dtype, atol, rtol)
-                for run in runs(task[1], x, y)
-            )
-            return reduce(Difference.plus, parts, Difference())
+            return _compare(*pair(task[0]), task[1], atol, rtol)
 
         tasks = ((o, part) for o in outcomes for part in stretches(pair(o)[0].count))
         total = sum(pair(outcome)[0].count for outcome in outcomes)

@@ -23,26 +23,28 @@
 #include "mapped.h"
 #include "scalars.h"
 
+/* Only sums may be fused: `atol + rtol * |b|` must round as it does on every other path. */
+#if defined(__clang__)
+#pragma clang fp contract(off)
+#define UNFUSED
+#else
+#define UNFUSED __attribute__((optimize("fp-contract=off")))
+#endif
+#define INLINE static inline __attribute__((always_inline))
+
 #define NAME(name) name##_scalar
-#define TARGET
+#define TARGET UNFUSED
 #define LANES 2
 #include "values.h"
 
 #if X86
-/* No FMA: a fused `atol + rtol * |b|` would round differently from the other paths. */
 #define NAME(name) name##_avx2
-#define TARGET __attribute__((target("avx2")))
+#define TARGET UNFUSED __attribute__((target("avx2,fma,f16c")))
 #define LANES 4
 #include "values.h"
 
-#if defined(__clang__)
-#pragma clang fp contract(off)
-#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
-#else
-#define TARGET \
-    __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"), optimize("fp-contract=off")))
-#endif
 #define NAME(name) name##_avx512
+#define TARGET UNFUSED __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")))
 #define LANES 8
 #include "values.h"
 #endif
@@ -203,6 +205,55 @@ static Py_ssize_t fill_source(Source *source, const Py_buffer *data, const char 
     return data->len / KIND_BYTES[source->kind];
 }
 
+static PyObject *as_tuple(Py_ssize_t count, const Difference *d, int tolerant) {
+    return Py_BuildValue("nLLLdddddd", count, d->differ, tolerant ? d->exceed : d->differ,
+                         d->non_finite, d->largest, d->errors, d->squares, d->ab, d->aa, d->bb);
+}
+
+typedef struct {
+    const Path *path;
+    Source sides[2];
+    int descriptor, done;
+    unsigned long long offset;
+    Py_ssize_t count;
+    double atol, rtol;
+    Difference total;
+} PairJob;
+
+static void run_right(const uint8_t *data, void *argument) {
+    PairJob *job = argument;
+    job->sides[1].data = data;
+    job->path->compare(job->sides, job->sides + 1, job->count, job->atol, job->rtol, &job->total);
+}
+
+static void run_left(const uint8_t *data, void *argument) {
+    PairJob *job = argument;
+    job->sides[0].data = data;
+    size_t size = job->count * KIND_BYTES[job->sides[1].kind];
+    job->done = with_mapping(job->descriptor, job->offset, size, 1, run_right, job);
+}
+
+static PyObject *compare_mapped(PyObject *Py_UNUSED(self), PyObject *args) {
+    PairJob job = {.sides[0].factor = 1};
+    int descriptor, done = 0;
+    unsigned long long offset;
+    if (!PyArg_ParseTuple(args, "O&(iKi)(iKi)ndd", to_path, &job.path, &descriptor, &offset,
+                          &job.sides[0].kind, &job.descriptor, &job.offset, &job.sides[1].kind,
+                          &job.count, &job.atol, &job.rtol))
+        return NULL;
+    for (int side = 0; side < 2; side++)
+        if (job.sides[side].kind <= KIND_TABLE || job.sides[side].kind > KIND_U32)
+            return refuse("unknown kind of value");
+    if (job.count > 0 && install_guard()) {
+        size_t size = job.count * KIND_BYTES[job.sides[0].kind];
+        Py_BEGIN_ALLOW_THREADS
+        done = with_mapping(descriptor, offset, size, 1, run_left, &job) && job.done;
+        Py_END_ALLOW_THREADS
+    }
+    if (!done) Py_RETURN_NONE;
+    return as_tuple(job.count, &job.total, job.atol > 0 || job.rtol > 0);
+}
+
 static PyObject *compare(PyObject *Py_UNUSED(self), PyObject *args) {
     const Path *path;
     Py_buffer data[2];
@@ -225,8 +276,7 @@ static PyObject *compare(PyObject *Py_UNUSED(self), PyObject *args) {
     PyBuffer_Release(&data[0]);
     PyBuffer_Release(&data[1]);
     if (!valid) return PyErr_Occurred() ? NULL : refuse("the sides differ in length");
-    return Py_BuildValue("nLLLdddddd", count, d.differ, atol > 0 || rtol > 0 ? d.exceed : d.differ,
-                         d.non_finite, d.largest, d.errors, d.squares, d.ab, d.aa, d.bb);
+    return as_tuple(count, &d, atol > 0 || rtol > 0);
 }
 
 static PyObject *survey(PyObject *Py_UNUSED(self), PyObject *args) {
@@ -257,6 +307,7 @@ static PyMethodDef METHODS[] = {
     {"digest_rows", digest_rows, METH_VARARGS, "A digest for each row of a buffer."},
     {"fold", fold, METH_VARARGS, "sum(digest[i] * key^i) for each run of digests."},
     {"compare", compare, METH_VARARGS, "Statistics of the difference of two buffers."},
+    {"compare_mapped", compare_mapped, METH_VARARGS, "The same from two files, or None."},
     {"survey", survey, METH_VARARGS, "Statistics of one buffer."},
     {NULL, NULL, 0, NULL},
 };
@@ -267,7 +318,8 @@ static struct PyModuleDef MODULE = {
 PyMODINIT_FUNC PyInit__native(void) {
     fill_keys();
 #if X86
-    if (__builtin_cpu_supports("avx2")) usable_paths = 2;
+    /* Every CPU with these two also has F16C, which not all compilers can ask about. */
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable_paths = 2;
     if (usable_paths == 2 && __builtin_cpu_supports("avx512f") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl"))

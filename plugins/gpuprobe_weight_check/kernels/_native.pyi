@@ -22,6 +22,15 @@ def compare(
     factor: float,
     /,
 ) -> tuple[int, int, int, int, float, float, float, float, float, float]: ...
+def compare_mapped(
+    path: str,
+    a: tuple[int, int, int],
+    b: tuple[int, int, int],
+    count: int,
+    atol: float,
+    rtol: float,
+    /,
+) -> tuple[int, int, int, int, float, float, float, float, float, float] | None: ...
 def survey(
     path: str, data: _Data, kind: int, table: bytes, /
 ) -> tuple[int, int, int, int, float, float, float]: ...

@@ -126,6 +126,20 @@ def compare(
     return Difference(*_native.compare(chosen, *left, *right, atol, rtol, factor))
 
 
+def compare_cached(
+    a: tuple[int, int, str], b: tuple[int, int, str], count: int, atol: float, rtol: float
+) -> Difference | None:
+    """`compare` straight from the page cache. None means: read the files instead.
+
+    Each side is a descriptor, an offset and a dtype.
+    """
+    if (chosen := path()) == "numpy" or a[2] not in KINDS or b[2] not in KINDS:
+        return None
+    left, right = (*a[:2], KINDS[a[2]]), (*b[:2], KINDS[b[2]])
+    found = _native.compare_mapped(chosen, left, right, count, atol, rtol)
+    return None if found is None else Difference(*found)
+
+
 def survey(data: Data, dtype: str) -> Survey:
     """Statistics of one buffer."""
     from gpuprobe_weight_check import values

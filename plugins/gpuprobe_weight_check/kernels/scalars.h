@@ -1,6 +1,6 @@
 /* What the statistics mean, a value at a time. values.h holds the vector forms. */
 
-#define BLOCK 1024
+#define BLOCK 2048
 
 /* In the order of KINDS in cpu.py. One-byte types are looked up in a table of 256 values. */
 enum { KIND_TABLE, KIND_BF16, KIND_F16, KIND_F32, KIND_F64, KIND_I16, KIND_U16, KIND_I32, KIND_U32 };
@@ -49,7 +49,8 @@ static inline void compare_one(double a, double b, double atol, double rtol, Dif
     }
     double error = fabs(a - b);
     total->differ += memcmp(&a, &b, sizeof a) != 0;
-    total->exceed += error > atol + rtol * fabs(b);
+    volatile double allowed = rtol * fabs(b); /* Rounded before it is added, with any compiler. */
+    total->exceed += error > atol + allowed;
     if (error > total->largest) total->largest = error;
     total->errors += error;
     total->squares += error * error;

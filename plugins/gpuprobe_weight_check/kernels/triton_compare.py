@@ -4,6 +4,7 @@ Values are read as integers and widened to doubles, one-byte types through a tab
 figures are the CPU's and no card needs FP8 hardware.
 """
 
+# mypy: disable-error-code="untyped-decorator"
 from __future__ import annotations
 
 from collections.abc import Sequence

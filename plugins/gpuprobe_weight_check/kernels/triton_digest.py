@@ -4,6 +4,7 @@ A tile is up to ROWS rows of WORDS 32-bit words. Each row's key is split into th
 so the hot loop is plain multiply-and-add in 64 bits, and the reduction mod P comes once a tile.
 """
 
+# mypy: disable-error-code="untyped-decorator"
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence

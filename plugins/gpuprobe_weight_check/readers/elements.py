@@ -19,7 +19,7 @@ _READ_BYTES = 4 << 20
 # Reading through a gap smaller than this costs less than another system call.
 _GAP_BYTES = 16 << 10
 _SCRATCH_SLOT = 2
-_STRETCH_VALUES = 1 << 23
+_STRETCH_VALUES = 1 << 22
 
 
 def _units(size: int) -> np.dtype[Any]:
