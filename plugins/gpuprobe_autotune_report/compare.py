@@ -70,15 +70,20 @@ class Pair:
 
 def _qualifiers(a: set[Kernel], b: set[Kernel]) -> dict[str, list[str]]:
     """By name, the fields that tell kernels of that name apart, and that both sides know."""
-    found = {}
+    found: dict[str, list[str]] = {}
     for name, own in group_by(a | b, lambda kernel: kernel.kernel).items():
-        found[name] = [
-            field
-            for field in ("module", "card")
-            if all(getattr(kernel, field) for kernel in own)
-            and any(len({getattr(k, field) for k in own if k in side}) > 1 for side in (a, b))
-        ]
+        fields = found.setdefault(name, [])
+        for field in ("module", "card", "source_sha256", "configs_digest"):
+            known = all(getattr(kernel, field) for kernel in own)
+            if known and any(_splits(side.intersection(own), fields, field) for side in (a, b)):
+                fields.append(field)
     return found
+
+
+def _splits(kernels: set[Kernel], fields: list[str], field: str) -> bool:
+    """Whether `field` tells apart any kernels that `fields` do not."""
+    groups = group_by(kernels, lambda kernel: tuple(getattr(kernel, name) for name in fields))
+    return any(len({getattr(kernel, field) for kernel in same}) > 1 for same in groups.values())
 
 
 def pair_up(a: list[Tuning], b: list[Tuning]) -> list[Pair]:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 
@@ -25,6 +25,7 @@ Origin: TypeAlias = Literal[
     "refused",
 ]
 SourceKind: TypeAlias = Literal["run", "pins", "triton_cache", "log", "inductor", "dejavu", "moe"]
+Finite: TypeAlias = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
 Group = TypeVar("Group", bound=Hashable)
 Item = TypeVar("Item")
 
@@ -132,6 +133,8 @@ class Kernel(msgspec.Struct, frozen=True, gc=False):
     triton: str = ""
     reset_to_zero: tuple[str, ...] = ()
     tuning_hooks: bool = False
+    #: Set only where one function has several autotuners, with other configs.
+    configs_digest: str = ""
 
 
 class Worker(msgspec.Struct, frozen=True, gc=False):

@@ -72,7 +72,9 @@ def make_pins(kernels: dict[Kernel, list[Tuning]]) -> PinsFile:
         longest_first = sorted((choice.key for choice in choices), key=len, reverse=True)
         names = list(dict.fromkeys(name for key in longest_first for name in key if name != EXTRA))
         made_for = kernel.module, kernel.source_sha256, kernel.card, kernel.triton
-        entries.append(PinnedKernel(kernel.kernel, *made_for, names, choices))
+        entries.append(
+            PinnedKernel(kernel.kernel, *made_for, names, choices, kernel.configs_digest)
+        )
     return PinsFile(FORMAT, VERSION, entries)
 
 

@@ -16,7 +16,7 @@ def register_commands() -> dict[str, typer.Typer]:
     return {"autotune": app}
 
 
-@hookimpl
+@hookimpl(trylast=True)
 def register_probes() -> list[Probe]:
     return [PROBE]
 
@@ -33,6 +33,6 @@ def diagnose() -> list[Diagnostic]:
     return diagnostics()
 
 
-@hookimpl
+@hookimpl(trylast=True)
 def demo_commands(demo: Demo) -> list[list[str]]:
     return [["autotune", "selftest"]] if importlib.util.find_spec("triton") else []

@@ -40,6 +40,8 @@ def add_results(report: Report, results: list[dict[str, Any]]) -> None:
     """Put the comparisons with torch at the head of the run's report."""
     kernels = report.tables.get("kernels")
     card = next(iter(kernels.columns["card"]), None) if kernels else None
+    if kernels:
+        kernels.brief = []
     report.summary = {"device": card, "interpreted": card == INTERPRETER, **report.summary}
     names = "kernel", "case", "error", "tolerance", "matches"
     accuracy = Table.from_rows(

@@ -244,3 +244,28 @@ def test_pin_replaces_nothing_unasked_and_needs_a_run(cli, tuned, pins, tmp_path
     assert to.read_text() == "mine"
     assert cli("autotune", "pin", tuned.folder, "--to", to, "--force").code == 0
     assert to.read_text() == pins.read_text()
+
+
+TWO_TUNERS = """
+import triton, triton.language as tl
+
+@triton.jit
+def kernel(n, B: tl.constexpr):
+    pass
+
+for blocks in ([1, 2], [2, 1, 3]):
+    configs = [triton.Config({"B": block}) for block in blocks]
+    triton.autotune(configs, ["n"], do_bench=lambda *_, **__: 1)(kernel)[(1,)](2)
+"""
+
+
+def test_two_tuners_over_one_function_keep_their_own_pins(cli, run_job, validate_schema, tmp_path):
+    script, pins = tmp_path / "job.py", tmp_path / "pins.json"
+    script.write_text(TWO_TUNERS)
+    first = run_job(script)
+    assert not first.findings("repeated_tuning")
+    assert cli("autotune", "pin", first.folder, "--to", pins).code == 0
+    validate_schema(json.loads(pins.read_text()), "autotune-pins")
+    again = run_job(script, options=["--pins", pins, "--strict"])
+    assert [row["config"]["B"] for row in again.rows("configs")] == [1, 2]
+    assert cli("autotune", "diff", pins, again.folder, "--json").json["summary"]["same"] == 2

@@ -142,6 +142,9 @@ def test_the_cache_winner_is_the_smallest_list_and_the_first_on_ties(report, tmp
         ("k.autotune.json", b"\0" * 64, "not valid JSON"),
         ("k.autotune.json", b'{"another": "tool"}', "missing required field"),
         ("k.autotune.json", b'{"key": [1], "configs_timings": []}', "length >= 1"),
+        ("E=8,N=1,device_name=X.json", b'{"1": {"BLOCK_SIZE_M": "16"}}', "whole number"),
+        ("pins.json", b'// mine\n{"format": "gpuprobe.autotune.pins"}', "line 1"),
+        ("a.best_config", b'{"num_warps": 1, "num_stages": 1, "time_taken_ms": NaN}', "time_taken"),
         ("a.best_config", b"[1]", "expected `object`"),
         ("E=8,N=1,device_name=X.json", b'{"1": 5}', "token count"),
         (
@@ -281,6 +284,7 @@ def test_ranks_with_no_prefix_whose_writes_run_together(report, tmp_path):
 @pytest.mark.parametrize(
     "save",
     [
+        lambda text: text.replace(" ", "\xa0").encode(),
         lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: b"50%|\xff\r" + text.encode().rstrip(),

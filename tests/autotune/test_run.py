@@ -183,6 +183,7 @@ def test_when_every_config_fails_there_is_no_winner(cli, on_card, tmp_path):
     assert [row["config"] for row in job.rows("configs")] == [None]
     assert "shared memory" in job.findings("no_winner")[0]["message"]
     assert cli("autotune", "pin", job.folder, "--to", tmp_path / "pins.json").code == 2
+    assert cli("autotune", "fit", job.folder, "--target=sm_90", "--winners-only").code == 1
 
 
 ONE_CONFIG = """

@@ -5,8 +5,10 @@ import json
 import pytest
 import triton
 import triton.language as tl
+from triton.runtime.jit import mangle_type
 
 from gpuprobe_autotune_report.fit.worker import Builder, NotRecorded
+from gpuprobe_autotune_report.probe.arguments import Launch
 from gpuprobe_autotune_report.probe.source import Sources
 
 
@@ -66,3 +68,14 @@ def countdown(n: tl.constexpr):
 def test_a_function_that_calls_itself():
     kernel = rebuilt(countdown)
     assert kernel.fn.__globals__["countdown"] is kernel
+
+
+@pytest.mark.parametrize(
+    "value", [True, False, 0, 1, 17, -32, 2**31 - 1, 2**31, -(2**31) - 1, 2**63, 1.0, None, (1, 48)]
+)
+def test_an_argument_is_replayed_with_the_type_that_triton_gives_it(value):
+    tuner = triton.autotune([], [])(closure(0))
+    recorded = json.loads(json.dumps(Launch(tuner, {"out": value}, Sources()).shared))
+    replayed = Builder({}).value(recorded["out"])
+    assert mangle_type(replayed, True) == mangle_type(value, True)
+    assert type(value) is not int or (replayed % 16 == 0) == (value % 16 == 0)

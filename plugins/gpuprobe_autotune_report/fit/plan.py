@@ -28,9 +28,7 @@ class Variant:
         return next(iter((self.won or self.keys).values()))
 
 
-def variants(
-    launches: Sequence[tuple[Launch, Tuning]], kernels: Sequence[str], winners_only: bool
-) -> list[Variant]:
+def variants(launches: Sequence[tuple[Launch, Tuning]], kernels: Sequence[str]) -> list[Variant]:
     """For the kernels whose names match any of these globs, or for all."""
     found: dict[tuple[str, ...], Variant] = {}
     for launch, own in group_by(launches, lambda pair: pair[0]).items():
@@ -46,4 +44,4 @@ def variants(
             variant = found.setdefault(identity, Variant(kernel, config, arguments))
             variant.keys.update(keys)
             variant.won.update({t.key.id: t.key for t in wins.get(config.id, ())})
-    return [variant for variant in found.values() if variant.won or not winners_only]
+    return list(found.values())

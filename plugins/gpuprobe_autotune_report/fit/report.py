@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gpuprobe import Check, Context, Finding, GpuprobeError, InputError, Report, Table, UsageError
@@ -57,10 +58,11 @@ def fit_report(
         raise InputError(path, "has no kernel to compile", hint=nothing_tuned(run).message)
     known = sorted({launch.kernel.kernel for launch, _ in recording.launches})
     for pattern in kernels:
-        if not variants(recording.launches, [pattern], False):
+        if not any(fnmatchcase(name, pattern) for name in known):
             hint = f"The run has {some(known, most=20)}."
             raise UsageError(f"--kernel: no kernel matches {pattern!r}", hint=hint)
-    wanted = variants(recording.launches, kernels, winners_only)
+    every = variants(recording.launches, kernels)
+    wanted = [variant for variant in every if variant.won or not winners_only]
     rows: list[Row] = []
     unread = recording.source.findings
     findings = [Finding(f.code, "error", f.message, f.hint) for f in unread]
@@ -73,7 +75,7 @@ def fit_report(
         versions.append(compiler.triton)
         cached += compiler.cached
     rows.sort(key=lambda r: (r.fits is True, not r.variant.won, -(r.compiled.shared_bytes or 0)))
-    findings += [*_findings(rows), *_without_winner(wanted)]
+    findings += [*_findings(rows), *_without_winner(every)]
     return _report(rows, targets, findings, ", ".join(versions), cached)
 
 
@@ -109,7 +111,7 @@ def _report(
     failing = [t.name for t, check in zip(targets, checks, strict=True) if check.passed is False]
     if failing:
         title = f"Winners do not fit on {', '.join(failing)}"
-    elif all(check.passed for check in checks):
+    elif all(c.passed for c in checks) and all(f.severity != "error" for f in findings):
         title = f"Every winner fits on {', '.join(target.name for target in targets)}"
     else:
         title = "Not every winner could be checked"
@@ -217,8 +219,15 @@ def _alternative(row: Row, others: list[Row]) -> str:
     return f"Tune again on that card, where Triton will choose among those that fit: {configs}."
 
 
-def _without_winner(wanted: list[Variant]) -> Iterator[Finding]:
-    """A gate on the winners must not pass where there are none."""
-    if not any(variant.won for variant in wanted):
-        message = "The run has no winner to check: its configs all failed, or a pin was refused."
-        yield Finding("autotune.fit_unknown", "error", message, "See `autotune report` of the run.")
+def _without_winner(every: list[Variant]) -> Iterator[Finding]:
+    """A gate on the winners must not pass for a key that has none."""
+    for name, own in group_by(every, lambda variant: variant.kernel.kernel).items():
+        keys = {known: key for variant in own for known, key in variant.keys.items()}
+        won = {known for variant in own for known in variant.won}
+        if left := [key.text for known, key in keys.items() if known not in won]:
+            yield Finding(
+                "autotune.fit_unknown",
+                "error",
+                f"{name} has no winner to check for {count(len(left), 'key')}: {some(left, '; ')}.",
+                "Its configs all failed, or a pin was refused. See `autotune report` of the run.",
+            )

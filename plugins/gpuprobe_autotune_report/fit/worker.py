@@ -245,8 +245,9 @@ def main(setup_path: str) -> None:
     sys.path[:] = [entry for entry in (*setup["path"], *sys.path) if entry != here]
     import triton
 
-    library = os.stat(triton._C.libtriton.__file__)
-    build = [triton.__file__, library.st_size, library.st_mtime_ns]
+    native = triton._C.libtriton
+    library, variables = os.stat(native.__file__), native.get_cache_invalidating_env_vars()
+    build = [triton.__file__, library.st_size, library.st_mtime_ns, sorted(variables.items())]
     print(json.dumps({"triton": triton.__version__, "build": build}), file=answers, flush=True)
     builder = Builder(setup["functions"])
     for line in sys.stdin:

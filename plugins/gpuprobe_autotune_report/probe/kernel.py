@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from .keys import layers
-from .source import Sources
+from .source import Sources, sha256_of
+from .values import config_values
 
 INTERPRETER = "interpreter"
+
+_DIGEST_DIGITS = 12
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Kernel:
     triton: str
     reset_to_zero: tuple[str, ...]
     tuning_hooks: bool
+    #: Tells apart several autotuners over one function. A pin does not depend on it.
+    configs_digest: str
 
 
 def jitted_in(tuner: Any) -> Any:
@@ -46,6 +51,7 @@ def describe(tuner: Any, sources: Sources) -> Kernel:
         triton=sys.modules["triton"].__version__,
         reset_to_zero=tuple(tuner.reset_to_zero),
         tuning_hooks=bool(tuner.user_defined_pre_hook or tuner.user_defined_post_hook),
+        configs_digest=sha256_of([config_values(c) for c in tuner.configs])[:_DIGEST_DIGITS],
     )
 
 

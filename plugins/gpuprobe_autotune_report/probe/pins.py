@@ -8,6 +8,8 @@ from typing import Any
 from .kernel import Kernel
 from .values import config_values, frozen, plain, stable_module
 
+_Entry = tuple[dict[str, Any], dict[Hashable, Any]]
+
 
 class UnpinnedKeyError(RuntimeError):
     """Under strict pins, a kernel was launched with a key that has no usable pin."""
@@ -17,7 +19,7 @@ class Pins:
     """Pinned configs by kernel and key."""
 
     def __init__(self, document: dict[str, Any]) -> None:
-        self._entries: dict[str, list[tuple[dict[str, Any], dict[Hashable, Any]]]] = {}
+        self._entries: dict[str, list[_Entry]] = {}
         for entry in document["kernels"]:
             choices = {frozen(choice["key"]): choice for choice in entry["choices"]}
             self._entries.setdefault(entry["kernel"], []).append((entry, choices))
@@ -27,13 +29,8 @@ class Pins:
 
         The object is the tuner's own, since a rebuilt one would lose its `pre_hook`.
         """
-        module, wanted = stable_module(kernel.module), frozen(key)
-        entries = self._entries.get(kernel.kernel, [])
-        reasons = []
-        for entry, choices in sorted(entries, key=lambda pair: pair[0]["module"] != module):
-            # Libraries repeat kernel names: only its module or its source makes it this kernel.
-            if entry["module"] != module and entry["source_sha256"] != kernel.source_sha256:
-                continue
+        wanted, reasons = frozen(key), []
+        for entry, choices in self._entries_for(kernel):
             if wanted not in choices:
                 continue
             changes = _changes(entry, kernel)
@@ -43,6 +40,20 @@ class Pins:
             reasons.append(changes or ["its config is no longer a candidate"])
         reasons.sort(key=len)
         return None, "; ".join(reasons[0]) if reasons else ""
+
+    def _entries_for(self, kernel: Kernel) -> list[_Entry]:
+        """Those that hold for this kernel, the closest first; or else its stale ones."""
+        module = stable_module(kernel.module)
+        named = self._entries.get(kernel.kernel, [])
+        current = [pair for pair in named if not _changes(pair[0], kernel)]
+        same_list = [p for p in current if p[0].get("configs_digest") == kernel.configs_digest]
+        # Libraries repeat kernel names: only its module or its source makes it this kernel.
+        stale = [
+            (entry, choices)
+            for entry, choices in named
+            if entry["module"] == module or entry["source_sha256"] == kernel.source_sha256
+        ]
+        return sorted(same_list or current or stale, key=lambda pair: pair[0]["module"] != module)
 
 
 def _changes(entry: dict[str, Any], kernel: Kernel) -> list[str]:

@@ -65,7 +65,7 @@ class Sources:
             # The interpreter also runs a function that has no file.
             code = jitted.fn.__code__
             literals = [repr(value) for value in code.co_consts if not inspect.iscode(value)]
-            return _sha256([code.co_code.hex(), code.co_names, code.co_varnames, literals])
+            return sha256_of([code.co_code.hex(), code.co_names, code.co_varnames, literals])
         tree: Any = ast.parse(text).body[0]
         scope = _scope_of(jitted.fn, tree)
         given = getattr(jitted, "kwargs", None) or vars(jitted)
@@ -81,7 +81,7 @@ class Sources:
         }
         if ast.get_docstring(tree) is not None:
             del tree.body[0]
-        digest = _sha256([_syntax(tree), entry])
+        digest = sha256_of([_syntax(tree), entry])
         self.functions[digest] = {**entry, "source": text}
         return digest
 
@@ -147,7 +147,8 @@ def tuple_of(value: Any, items: list[Any]) -> dict[str, Any]:
     return {"tuple": items}
 
 
-def _sha256(value: Any) -> str:
+def sha256_of(value: Any) -> str:
+    """The digest of a JSON value."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from gpuprobe import InputError
 from gpuprobe.inputs.documents import read_json
-from gpuprobe_autotune_report.model import Kernel, Key, Source, Trial, Tuning, Worker
+from gpuprobe_autotune_report.model import Finite, Kernel, Key, Source, Trial, Tuning, Worker
 from gpuprobe_autotune_report.readers.printed import parse_config, parse_tuple, parse_value
 
 _SIGNATURE = re.compile(r"\(([\w.]+):([\w.<>]+)\)")
@@ -21,7 +21,7 @@ class _File(msgspec.Struct):
     cache: dict[str, str]
     keys: list[str] = []
     timings: dict[str, list[float] | float] = {}
-    total_bench_time_s: float | None = None
+    total_bench_time_s: Finite | None = None
     evaluated_configs: int = 0
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from gpuprobe.inputs.documents import read_json
-from gpuprobe_autotune_report.model import Config, Kernel, Key, Source, Tuning, Worker
+from gpuprobe_autotune_report.model import Config, Finite, Kernel, Key, Source, Tuning, Worker
 from gpuprobe_autotune_report.probe.values import plain
 
 _NOT_CONFIG = ("configs_hash", "found_by_coordesc", "time_taken_ms", "triton_cache_hash")
@@ -20,7 +20,7 @@ _HASH_DIGITS = 12
 class _Known(msgspec.Struct):
     num_warps: int
     num_stages: int
-    time_taken_ms: float | None = None
+    time_taken_ms: Finite | None = None
 
 
 def read_inductor(path: Path) -> Source:

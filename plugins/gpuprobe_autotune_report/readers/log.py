@@ -141,8 +141,10 @@ def read_log(path: Path) -> Source | None:
     try:
         with open_text(path) as lines:
             for number, line in enumerate(lines, 1):
-                if "utotuning " in line or (parser.streams and _MARKER.search(line)):
-                    parser.read_line(number, line)
+                # Text that was copied from a web page has no-break spaces.
+                text = line.replace("\xa0", " ")
+                if "utotuning " in text or (parser.streams and _MARKER.search(text)):
+                    parser.read_line(number, text)
     except TruncatedInput as error:
         cut = [error.cause]
     faults = cut + _faults(parser)

@@ -11,6 +11,7 @@ from gpuprobe.inputs.documents import read_json
 from gpuprobe_autotune_report.model import Config, Kernel, Key, Source, Tuning, Worker
 from gpuprobe_autotune_report.probe.values import plain
 
+_WHOLE_NUMBERS = ("BLOCK_SIZE_", "GROUP_SIZE_", "num_warps", "num_stages")
 _CARD = re.compile(r",device_name=(.+?)(?=,|(_down)?$)")
 _TRITON_FOLDER = re.compile(r"triton_(\d+(?:_\d+)+)")
 
@@ -32,6 +33,10 @@ def read_moe(path: Path) -> Source:
     for tokens, values in stored.items():
         if not (tokens.isascii() and tokens.isdigit() and isinstance(values, dict) and values):
             raise InputError(path, "expected a token count with a config", place=f"key {tokens!r}")
+        for field, value in values.items():
+            if field.startswith(_WHOLE_NUMBERS) and type(value) is not int:
+                cause = f"{field} must be a whole number, not {value!r}"
+                raise InputError(path, cause, place=f"key {tokens!r}")
         key, config = Key.of({"tokens": int(tokens)}), Config.of(plain(values))
         tunings.append(Tuning(kernel, key, config, Worker(str(path)), str(path), "preset"))
     return Source(str(path), "moe", tunings)

@@ -123,7 +123,7 @@ def _read_file(path: Path, named: bool) -> Source | None:
     if not (named or by_name or path.stat().st_size):
         return None
     head = peek(path)
-    if head.lstrip().startswith(b"{"):
+    if head.lstrip().startswith(b"{") or ".json" in path.suffixes:
         by_name = next((read for pattern, read in _BY_CONTENT if pattern.search(head)), by_name)
     if by_name is not None:
         return by_name(path)

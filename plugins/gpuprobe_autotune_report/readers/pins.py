@@ -11,7 +11,16 @@ from gpuprobe import InputError
 from gpuprobe.files import PathLike
 from gpuprobe.inputs.documents import decode_json
 from gpuprobe.inputs.streams import read_utf8
-from gpuprobe_autotune_report.model import Config, Kernel, Key, Source, Trial, Tuning, Worker
+from gpuprobe_autotune_report.model import (
+    Config,
+    Finite,
+    Kernel,
+    Key,
+    Source,
+    Trial,
+    Tuning,
+    Worker,
+)
 from gpuprobe_autotune_report.probe.keys import EXTRA
 from gpuprobe_autotune_report.probe.values import frozen
 
@@ -25,10 +34,10 @@ class Choice(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     key: dict[str, Any]
     config: dict[str, Any]
     pre_hook: str | None = None
-    time_ms: float | None = None
+    time_ms: Finite | None = None
 
 
-class PinnedKernel(msgspec.Struct, forbid_unknown_fields=True):
+class PinnedKernel(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """One kernel's choices, with what they were made for."""
 
     kernel: str
@@ -38,6 +47,12 @@ class PinnedKernel(msgspec.Struct, forbid_unknown_fields=True):
     triton: str
     key_names: list[str]
     choices: list[Choice]
+    configs_digest: str = ""
+
+    def made_for(self) -> Kernel:
+        """What its choices hold for."""
+        known = self.kernel, self.module, self.source_sha256, self.card, self.triton
+        return Kernel(*known, configs_digest=self.configs_digest)
 
 
 class PinsFile(msgspec.Struct, forbid_unknown_fields=True):
@@ -67,7 +82,7 @@ def _check_keys(path: PathLike, pins: PinsFile) -> None:
     """A merge of two branches can leave a key in twice."""
     seen: dict[object, object] = {}
     for number, entry in enumerate(pins.kernels):
-        made_for = entry.kernel, entry.module, entry.source_sha256, entry.card, entry.triton
+        made_for = entry.made_for()
         for index, choice in enumerate(entry.choices):
             place, config = f"$.kernels[{number}].choices[{index}]", frozen(choice.config)
             if not isinstance(choice.key.get(EXTRA, []), list):
@@ -81,7 +96,7 @@ def read_pins(path: Path) -> Source:
     """Pins as tuning results, to report or compare."""
     tunings = []
     for entry in load_pins(path).kernels:
-        kernel = Kernel(entry.kernel, entry.module, entry.source_sha256, entry.card, entry.triton)
+        kernel = entry.made_for()
         for choice in entry.choices:
             # A formatter may have sorted the key's members.
             order = {name: choice.key[name] for name in entry.key_names if name in choice.key}

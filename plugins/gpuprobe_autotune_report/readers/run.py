@@ -21,6 +21,7 @@ from gpuprobe_autotune_report.model import (
     Trial,
     Tuning,
     Worker,
+    group_by,
 )
 from gpuprobe_autotune_report.probe.values import stable_module
 
@@ -58,6 +59,7 @@ class _Kernel(_Record):
     triton: str
     reset_to_zero: tuple[str, ...]
     tuning_hooks: bool
+    configs_digest: str
 
 
 class _Candidate(msgspec.Struct, gc=False):
@@ -175,6 +177,8 @@ class _Reader:
         kernels: dict[int, Kernel] = {}
         launches: dict[int, Launch] = {}
         environment = None
+        described = (record for record in events.records if isinstance(record, _Kernel))
+        tuners = group_by(described, lambda record: (record.module, record.source_sha256))
         try:
             for record in events.records:
                 if isinstance(record, _Tuning):
@@ -182,7 +186,9 @@ class _Reader:
                 elif isinstance(record, _Candidates):
                     launches[record.id] = self._launch(record, kernels[record.kernel])
                 elif isinstance(record, _Kernel):
-                    kernels[record.id] = _kernel(record)
+                    kernels[record.id] = _kernel(
+                        record, tuners[record.module, record.source_sha256]
+                    )
                     if environment is not None:
                         self.recording.environments.setdefault(record.triton, environment)
                 elif isinstance(record, _Function):
@@ -227,8 +233,10 @@ class _Reader:
             self.recording.source.tunings.append(tuning)
 
 
-def _kernel(record: _Kernel) -> Kernel:
+def _kernel(record: _Kernel, same_function: list[_Kernel]) -> Kernel:
     fields = {name: getattr(record, name) for name in Kernel.__struct_fields__}
+    if all(other.configs_digest == record.configs_digest for other in same_function):
+        del fields["configs_digest"]
     return Kernel(**{**fields, "module": stable_module(record.module)})
 
 

@@ -58,7 +58,7 @@ def project(
         total += tl.load(bias)
     if ACT == 1:
         total = FN(total) + library.squash(total) * gain
-    tl.store(out + rows[:, None] * B + rows[None, :], total + seed, flag)
+    tl.store(out + rows[:, None] * B + rows[None, :], total + seed, flag > 0)
 
 
 def set_block(arguments):
@@ -83,7 +83,7 @@ if len(sys.argv) > 1:
 a, out = torch.randn(32, 80).half(), torch.empty(32, 32)
 for K, view in ((64, a), (40, a[:, 1:])):
     options = {"ACT": Act.SQUASH, "ACC": tl.float32, "FN": library.squash}
-    project[(1,)](view, out, None, K, Strides(*a.stride()), 16, 2.0, True, **options)
+    project[(1,)](view, out, None, K, Strides(*a.stride()), 16, 2.0, 1, **options)
 copy[(1,)](TensorDescriptor.from_tensor(torch.randn(32, 32), [1, 1]), out)
 clustered[(1,)](out)
 if len(sys.argv) > 1:
