@@ -249,7 +249,7 @@ def _report(
         f"{fits[0]['op']} on {counted(len(measured), 'rank')} ({job.placement.backend}): "
         f"{duration(fits[0]['latency_us'])} of latency, up to {peak:.3g} GB/s of bus bandwidth"
     )
-    report = Report(SCHEMA, title, summary, tables, [results.bandwidth_chart(rows)])
+    report = Report(SCHEMA, title, summary, tables, [results.bandwidth_chart("line", rows)])
     report.findings += results.emulation_findings(emulated) + backend_findings(job.placement)
     if job.check:
         results.add_data_check(report, plans, measured)

@@ -58,7 +58,9 @@ class Scene:
         told = [f"{name_ranks(there)} {place}" for place, there in places.items()]
         return "; ".join(told[:_MAX_PLACES] + ["others further on"] * (len(told) > _MAX_PLACES))
 
-    def explain_death(self, starter_code: int | None) -> tuple[Finding, list[int]]:
+    def explain_death(
+        self, starter_code: int | None, silent: Sequence[int]
+    ) -> tuple[Finding, list[int]]:
         """The first cause: peers that lose a dead rank fail too, but are not to blame."""
         own = self.job.placement.ranks
         if dead := [rank for rank in own if self.rows[rank][board.ENDED]]:
@@ -76,6 +78,12 @@ class Scene:
         first = min(failed, key=lambda rank: self.rows[rank][board.FAILED_NS])
         error = self.folder.error(first).read_text(encoding="utf-8").splitlines()[0]
         message = f"rank {first} failed {self.place(first)}: {error[:400]}"
+        lost = [rank for rank in silent if rank not in own]
+        # When all of many are silent, it is the store that is gone.
+        if lost and len(lost) < max(2, len(self.rows) - len(own)):
+            message = f"{name_ranks(lost)} fell silent, and then {message}"
+            hint = "Its own node's output says how it ended."
+            return Finding("comms.rank_died", "error", message, hint), lost
         return Finding("comms.rank_died", "error", message, _DEBUG_HINT), [first]
 
     def explain_hang(self, still_s: float, silence_s: Sequence[float]) -> tuple[Finding, list[int]]:
@@ -85,11 +93,12 @@ class Scene:
         stopped = [rank for rank in known if silence_s[rank] > max(0.7 * still_s, 0.5)]
         last = min(map(self._position, known))
         blamed = stopped or [rank for rank in known if self._position(rank) == last]
-        message = f"no progress for {still_s:.0f} s: {self.whereabouts(blamed)}"
-        if stopped:
-            # Of another watcher's rank, only what it last published is known.
-            exact = set(stopped) <= set(self.job.placement.ranks)
-            message += ", where the process has stopped" if exact else ", and silent since"
+        told = self.whereabouts(blamed)
+        if set(stopped) - set(self.job.placement.ranks):
+            told = f"{name_ranks(stopped)} fell silent"  # what it last published is out of date
+        elif stopped:
+            told += ", where the process has stopped"
+        message = f"no progress for {still_s:.0f} s: {told}"
         if others := [rank for rank in known if rank not in blamed]:
             message += f". Left waiting: {self.whereabouts(others)}"
         hint = f"If one op can take that long, raise --timeout. {_DEBUG_HINT}"

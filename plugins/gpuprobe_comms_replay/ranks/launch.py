@@ -24,6 +24,8 @@ from .job import Folder, Job, Measured, Program
 
 _POLL_S = 0.05
 _SETTLE_S = 0.3  # the peers of a dead rank may fail before its death is on the board
+_SETTLE_REMOTE_S = 3.0  # and a rank of another watcher is known to be dead only by its silence
+_LINGER_S = 1.0
 _START_UP_S = 600.0  # importing torch from a network disk, or waiting for other nodes
 _START_UP_SILENCE_S = 30.0  # a driver call may hold the interpreter this long
 _DEBUG_VARIABLES = ("NCCL_DEBUG", "TORCH_DISTRIBUTED_DEBUG", "TORCH_CPP_LOG_LEVEL")
@@ -52,6 +54,10 @@ def run_ranks(job: Job, programs: Mapping[int, Program], ctx: Context) -> list[M
         with _started(job, folder) as starter:
             try:
                 _watch(scene, starter, ctx)
+            except RanksFailed as failure:
+                if placement.address:
+                    _give_others_time(failure, first=0 in placement.ranks)
+                raise
             except SystemExit:
                 # torchrun ends all ranks once one is lost, and this is the last chance to speak.
                 if placement.address:
@@ -61,6 +67,13 @@ def run_ranks(job: Job, programs: Mapping[int, Program], ctx: Context) -> list[M
             msgspec.msgpack.decode(folder.measured(rank).read_bytes(), type=Measured)
             for rank in (range(placement.world_size) if 0 in placement.ranks else ())
         ]
+
+
+def _give_others_time(failure: RanksFailed, first: bool) -> None:
+    """Leaving would make the peers fail for that reason, and the launcher end rank 0 unheard."""
+    if not first:
+        say(f"error: {failure}")
+    time.sleep(_LINGER_S if first else _LINGER_S + _SETTLE_REMOTE_S)
 
 
 @contextlib.contextmanager
@@ -101,29 +114,46 @@ def _end(starter: subprocess.Popen[bytes], forked: bool) -> None:
             starter.wait()
 
 
+class _Signs:
+    """How long the ranks have stood still, and how long each process has been silent."""
+
+    def __init__(self, rows: Sequence[memoryview]) -> None:
+        self._rows = rows
+        self._progress: list[tuple[int, ...]] = []
+        self._beats = [0] * len(rows)
+        self._moved = time.monotonic()
+        self._heard = [self._moved] * len(rows)
+
+    def look(self) -> tuple[float, list[float]]:
+        now = time.monotonic()
+        before, self._progress = self._progress, list(map(board.progress, self._rows))
+        if self._progress != before:
+            self._moved = now
+        for rank, row in enumerate(self._rows):
+            if row[board.BEATS] != self._beats[rank] or not self._beats[rank]:
+                self._beats[rank], self._heard[rank] = row[board.BEATS], now
+        return now - self._moved, [now - when for when in self._heard]
+
+
 def _watch(scene: Scene, starter: subprocess.Popen[bytes], ctx: Context) -> None:
-    job, rows = scene.job, scene.rows
-    own = [rows[rank] for rank in job.placement.ranks]
-    seen: list[tuple[int, ...]] = []
-    beats = [0] * len(rows)
-    moved = time.monotonic()
-    heard = [moved] * len(rows)
-    steps, shown = len(scene.programs[job.placement.ranks[0]].steps), 0
+    job, ranks = scene.job, scene.job.placement.ranks
+    own = [scene.rows[rank] for rank in ranks]
+    signs = _Signs(scene.rows)
+    steps, shown = len(scene.programs[ranks[0]].steps), 0
     with ctx.progress("Running ranks", total=steps * job.iterations, unit="steps") as bar:
         while any(row[board.PHASE] != board.DONE for row in own):
             time.sleep(_POLL_S)
-            if starter.poll() is not None or any(r[board.ENDED] or r[board.FAILED_NS] for r in own):
-                time.sleep(_SETTLE_S)
-                raise RanksFailed(*scene.explain_death(starter.poll()))
-            now = time.monotonic()
-            before, seen = seen, list(map(board.progress, rows))
-            moved = now if seen != before else moved
-            for rank, row in enumerate(rows):
-                if row[board.BEATS] != beats[rank] or not beats[rank]:
-                    beats[rank], heard[rank] = row[board.BEATS], now
-            silence = [now - when for when in heard]
-            if now - moved > _patience(job, own, max(silence[r] for r in job.placement.ranks)):
-                raise RanksFailed(*scene.explain_hang(now - moved, silence))
+            still_s, silence_s = signs.look()
+            dead = starter.poll() is not None or any(row[board.ENDED] for row in own)
+            if dead or any(row[board.FAILED_NS] for row in own):
+                settle_s = _SETTLE_REMOTE_S if job.placement.address and not dead else _SETTLE_S
+                for _ in range(round(settle_s / _POLL_S)):
+                    time.sleep(_POLL_S)
+                    silence_s = signs.look()[1]
+                silent = [rank for rank, s in enumerate(silence_s) if s > 0.6 * _SETTLE_REMOTE_S]
+                raise RanksFailed(*scene.explain_death(starter.poll(), silent))
+            if still_s > _patience(job, own, max(silence_s[rank] for rank in ranks)):
+                raise RanksFailed(*scene.explain_hang(still_s, silence_s))
             done = (own[0][board.PASS] - 1) * steps + own[0][board.STEP]
             bar.advance(max(0, done - shown))
             shown = max(shown, done)

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import Store
 from . import board
 
 _BEAT_S = 0.2
-_SHARE_S = 1.0
+_SHARE_S = 0.5
 
 
 class Pulse(threading.Thread):
@@ -55,7 +55,7 @@ class Pulse(threading.Thread):
                 self._publish(store)
                 before, mine = mine, board.progress(row)
                 earlier, moves = moves, store.add("moves", int(mine != before))
-                if moves != earlier:
+                if moves != earlier and not row[board.FAILED_NS]:
                     self._rows[others[0]][board.TICKS] += 1
                 elif store.check(keys):
                     for rank, text in zip(others, store.multi_get(keys), strict=True):

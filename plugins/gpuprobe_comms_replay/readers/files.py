@@ -67,6 +67,8 @@ def find_files(paths: Sequence[Path]) -> list[TraceFile]:
 def _one_file(given: Path) -> TraceFile:
     path = local_path(given)
     if (found := recognise(path)) is None:
+        if param.looks_like(peek(path)):
+            raise InputError(given, "other text comes before the JSON", place="line 1")
         known = ", ".join(FORMAT_NAMES.values())
         raise InputError(given, f"this is none of: {known}", hint=RECORD_HINT)
     return TraceFile(path, given, found)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuprobe.errors import InputError
-from gpuprobe.inputs.streams import TruncatedInput, open_utf8
+from gpuprobe.inputs.streams import TruncatedInput, open_text, open_utf8
 from gpuprobe_comms_replay.model import (
     COLLECTIVES,
     DEFAULT_GROUP,
@@ -119,12 +119,13 @@ def read(paths: list[Path], catalog: Catalog) -> list[Part]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str, str]]:
-    with open_utf8(path) as stream:
+    with open_text(path) as stream:
         try:
             for number, line in enumerate(stream, 1):
-                prefix, _, message = line.partition(b"NCCL INFO ")
+                # A log that was pasted from a web page has no-break spaces.
+                prefix, _, message = line.replace("\xa0", " ").partition("NCCL INFO ")
                 if message:
-                    yield number, prefix.decode(errors="replace"), message.decode(errors="replace")
+                    yield number, prefix, message
         except TruncatedInput:
             return  # A killed job leaves such a log; what it holds still counts.
 

@@ -11,6 +11,7 @@ from gpuprobe import Finding, InputError
 
 from ..check import Verdict, check_trace, common_window
 from ..model import COLLECTIVES, COMMUNICATING, P2P, Op, RankTrace, Trace
+from ..wording import counted
 from .edits import drop, map_ops, spots
 from .options import ReplayOptions
 from .rebalance import rebalance
@@ -107,9 +108,9 @@ def _common_ops(trace: Trace, findings: list[Finding]) -> Trace:
 def _shrunk(whole: Trace, small: Trace, dropped: int) -> Finding:
     message = f"shrunk from {whole.world_size} ranks to {small.world_size}"
     if lost := len(whole.groups) - len(small.groups):
-        message += f"; {lost} groups have no rank left"
+        message += f"; no rank is left of {counted(lost, 'group')}"
     if dropped:
-        message += f"; dropped {dropped} sends and receives whose peer is gone"
+        message += f"; dropped {counted(dropped, 'transfer')} whose peer is gone"
         return Finding("comms.ops_dropped", "warning", message)
     return Finding("comms.shrunk", "info", message)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuprobe import Chart, Check, Finding, Report, Series
+from gpuprobe.report import ChartKind
 from gpuprobe.sinks.cells import duration
 
 from ..model import Op, Trace
@@ -63,7 +64,7 @@ def build_report(
         f"({job.placement.backend}, {summary['mode']}): {duration(summary['pass_us'])} a pass"
     )
     report = Report(SCHEMA, title, summary, tables)
-    report.charts += [bandwidth_chart(records(tables["sizes"])), traffic_map]
+    report.charts += [bandwidth_chart("scatter", records(tables["sizes"])), traffic_map]
     report.findings += emulation_findings(emulated)
     report.findings += _late_rank(records(tables["ranks"]), timings)
     report.findings += _gemms_on_cpu(job, plans)
@@ -82,7 +83,7 @@ def _totals(timings: Timings) -> dict[str, Any]:
     return totals
 
 
-def bandwidth_chart(rows: Iterable[Mapping[str, Any]]) -> Chart:
+def bandwidth_chart(kind: ChartKind, rows: Iterable[Mapping[str, Any]]) -> Chart:
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for row in rows:
         if row["busbw_gbps"] is not None:
@@ -91,7 +92,7 @@ def bandwidth_chart(rows: Iterable[Mapping[str, Any]]) -> Chart:
         Series(op, [x for x, _ in sorted(held)], [y for _, y in sorted(held)])
         for op, held in points.items()
     ]
-    return Chart("line", "Bus bandwidth against size", series, "bytes", "GB/s", log_x=True)
+    return Chart(kind, "Bus bandwidth against size", series, "bytes", "GB/s", log_x=True)
 
 
 def emulated_ops(plans: Mapping[int, Plan], measured: Sequence[Measured]) -> dict[Op, str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 
 from gpuprobe import Check, Context, Finding, InputError, Report, UsageError
-from gpuprobe.messages import say
 
 from ..bench.curves import Curves, load_curves
 from ..bench.predict import add_prediction
@@ -179,8 +178,6 @@ def _require_ops(trace: Trace, findings: list[Finding]) -> None:
 
 def failure_report(schema: str, failure: RanksFailed, job: Job) -> Report:
     finding = failure.finding
-    if 0 not in job.placement.ranks:
-        say(f"error: {finding.message}")  # rank 0 may be ended before it learns of this
     summary = {"world_size": job.placement.world_size, "culprit_ranks": failure.ranks}
     check = Check(_FINISHED, False, finding.message, (finding.code,))
     return Report(schema, "The ranks did not finish", summary, checks=[check], findings=[finding])

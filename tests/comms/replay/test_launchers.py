@@ -53,23 +53,27 @@ def test_under_torchrun_rank_0_reports_for_all(trace, rows, tmp_path):
     assert len(list(tmp_path.iterdir())) == 1
 
 
-def test_under_mpirun_a_stopped_rank_is_named_by_its_peer(trace, fabric, findings):
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("SIGSTOP", "rank 1 in all_reduce (entry 0), where the process has stopped"),
+        ("SIGKILL", "rank 1 was killed by SIGKILL in all_reduce (entry 0)"),
+    ],
+)
+def test_under_mpirun_rank_0_blames_the_lost_rank(fault, words, trace, fabric):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = ["--master-ip", "127.0.0.1", "--master-port", port, "--timeout", 5]
-    envs = [
-        {"OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_SIZE": "2", **LOOPBACK}
-        | fabric("SIGSTOP").env
-        for rank in "01"
-    ]
+    options = ["--master-ip", "127.0.0.1", "--master-port", port, "--timeout", 6]
+    shared = {"OMPI_COMM_WORLD_SIZE": "2", **LOOPBACK, **fabric(fault).env}
+    envs = [shared | {"OMPI_COMM_WORLD_RANK": rank} for rank in "01"]
     with started([[sys.executable, *replay(trace, *options)]] * 2, envs) as (first, second):
         out, _ = first.communicate(timeout=300)
         silent, err = second.communicate(timeout=300)
     assert (first.returncode, second.returncode, silent) == (1, 1, "")
-    assert "rank 1 in all_reduce (entry 0), where the process has stopped" in err
+    assert words in err
     report = json.loads(out)
-    told = findings(report, "comms.rank_hung") + findings(report, "comms.rank_died")
-    assert "all_reduce (entry 0)" in told[0]
+    assert report["summary"]["culprit_ranks"] == [1]
+    assert "all_reduce (entry 0)" in report["findings"][0]["message"]
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def test_bandwidth_markers_and_charts(replayed, rows):
     marked = {(row["marker"], row["op"]) for row in report["tables"]["markers"]}
     assert {("step", "all_reduce"), ("step", "reduce"), ("backward", "all_reduce")} <= marked
     assert ("backward", "reduce") not in marked
-    assert [chart["kind"] for chart in report["charts"]] == ["line", "heatmap"]
+    assert [chart["kind"] for chart in report["charts"]] == ["scatter", "heatmap"]
 
 
 @pytest.mark.parametrize("fault", ["flip", "misroute"])

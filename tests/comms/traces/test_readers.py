@@ -314,3 +314,15 @@ def test_windows_that_begin_at_different_ops_are_inconclusive(check, tmp_path):
     for rank in range(4):
         (tmp_path / f"{rank}.json").write_text(kineto(rank, *calls[rank == 2 :]))
     assert check(tmp_path)["codes"] == ["comms.inconclusive"]
+
+
+@pytest.mark.parametrize(("old", "new"), [("\n", "\r"), (" nranks", "\xa0nranks")])
+def test_a_log_as_people_paste_it(check, tmp_path, old, new):
+    (tmp_path / "job.log").write_bytes(nccl_log().replace(old, new).encode())
+    assert check(tmp_path / "job.log")["summary"]["entries"] == 16
+
+
+def test_text_before_the_json_is_named(tmp_path):
+    (tmp_path / "t.json").write_text(f"// saved from the wiki\n{TEXT}")
+    with pytest.raises(InputError, match="line 1: other text comes before the JSON"):
+        read_trace(tmp_path / "t.json")
