@@ -37,46 +37,49 @@ else:
     print(pauses[7], file=open(sys.argv[2], "w"))
 """
 
-# Two processes differ by more than 1% even when both run alone. So one process takes turns with
-# the hooks and with torch's own methods put back, and adds what other threads used meanwhile.
+# Two runs of one job differ by more than the 1% in question. So the cost is put together inside
+# the profiled job: what each hook adds to a call of nothing, times its calls in a step, and the CPU
+# time of the background thread.
 SPEED_JOB = """
-import json, statistics, sys, time, torch
+import json, sys, time, timeit, torch
 from torch import nn
 width = int(sys.argv[2])
 layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
 model, x = nn.TransformerEncoder(layer, 2), torch.ones(2, 16, width)
+def added_s(hooked, target, *arguments):
+    assert "_gpuprobe_runtime" in hooked.__code__.co_filename
+    times = {hooked: [], hooked.__wrapped__: []}
+    for _ in range(300):
+        for method, samples in times.items():
+            samples.append(timeit.timeit(lambda: method(target, *arguments), number=100) / 100)
+    return min(times[hooked]) - min(times[hooked.__wrapped__])
+class Still(torch.optim.Optimizer):
+    def step(self):
+        pass
 if sys.argv[1] == "train":
     optimizer = torch.optim.AdamW(model.parameters())
-    hooks = [(nn.Module, "__call__"), (torch.optim.AdamW, "step")]
     def step():
         model(x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 else:
-    hooks = [(nn.Module, "__call__")]
     step = torch.no_grad()(lambda: model(x))
-hooked = [getattr(*hook) for hook in hooks]
-assert all("_gpuprobe_runtime" in method.__code__.co_filename for method in hooked)
-def timed(methods):
-    for hook, method in zip(hooks, methods):
-        setattr(*hook, method)
-    step()
-    start = time.thread_time()
-    for _ in range(4):
-        step()
-    return time.thread_time() - start
 for _ in range(30):
     step()
 time.sleep(1)
-plain, ratios, seconds = [method.__wrapped__ for method in hooked], [], []
 began, others = time.perf_counter(), time.process_time() - time.thread_time()
-while time.perf_counter() - began < 8:
-    a, b, c, d = timed(hooked), timed(plain), timed(plain), timed(hooked)
-    ratios.append((a + d) / (b + c))
-    seconds.append((b + c) / 8)
-share = (time.process_time() - time.thread_time() - others) / (time.perf_counter() - began)
-figures = [statistics.median(ratios) - 1, share, statistics.median(seconds)]
-json.dump(figures, open(sys.argv[3], "w"))
+steps = []
+while time.perf_counter() - began < 5:
+    steps.append(timeit.timeit(step, number=1))
+threads = (time.process_time() - time.thread_time() - others) / (time.perf_counter() - began)
+calls = []
+with nn.modules.module.register_module_forward_hook(lambda *_: calls.append(1)):
+    step()
+hooks_s = len(calls) * added_s(nn.Module.__call__, nn.Identity(), x)
+if sys.argv[1] == "train":
+    still = Still([x], {})
+    hooks_s += added_s(Still.step, still)
+json.dump([hooks_s / min(steps), threads, min(steps)], open(sys.argv[3], "w"))
 """
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gpuprobe import Demo, Diagnostic, Probe, hookimpl
+from gpuprobe import Diagnostic, Probe, hookimpl
 
 from . import capture_codes, cli_analysis
 from .cli import PROBE, app
@@ -18,7 +18,7 @@ def register_commands() -> dict[str, typer.Typer]:
     return {"profile": app}
 
 
-@hookimpl
+@hookimpl(tryfirst=True)
 def register_probes() -> list[Probe]:
     return [PROBE]
 
@@ -36,8 +36,3 @@ def diagnose() -> list[Diagnostic]:
     blind = torch.cuda.is_available() and "cuda" not in activities
     detail = "torch cannot trace this GPU: check that its CUPTI or roctracer library is installed"
     return [Diagnostic("profiler", ", ".join(activities), detail if blind else "", ok=not blind)]
-
-
-@hookimpl
-def demo_commands(demo: Demo) -> list[list[str]]:
-    return [["profile", "analyze", str(demo.run)]]

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from .calls import Calls, plain_frame, without_address
-from .columns import Ints, distinct, group_pairs, pick, sum_by
-from .trace import Trace
+from .columns import Flags, Ints, distinct, group_pairs, pick, sum_by
+from .nesting import nearest
+from .trace import FRAME, Trace
 from .wording import short_kernel, short_source
 
 _NO_LAUNCH = "[launched before the trace]"
@@ -45,6 +46,8 @@ def _stack_times(
     calls = Calls.of(trace)
     names = [" ".join(spell(name).replace(";", ",").split()) for name in trace.names]
     times = calls.self_time_by_path()
+    if limit is not None:
+        times = times * _reach_operators(calls)
     paths = np.arange(len(times))
     found = {"cpu": _fold(calls, names, paths, np.full(len(paths), -1), times, limit)}
     if trace.has_device:
@@ -53,6 +56,14 @@ def _stack_times(
         times = sum_by(ids, device.end - device.start, len(paths))
         found[trace.device_type] = _fold(calls, names, paths, kernels, times, limit)
     return found
+
+
+def _reach_operators(calls: Calls) -> Flags:
+    """Whether each path's root leads to any operator. Sleeping threads would fill a chart."""
+    parent = np.array(calls.path_parent, np.int32)
+    root = nearest(parent, parent < 0)
+    working = root[np.array(calls.path_kind) != FRAME]
+    return np.isin(root, working) | (not len(working))
 
 
 def _fold(

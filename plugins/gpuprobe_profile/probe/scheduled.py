@@ -25,6 +25,8 @@ _MAX_PAUSES_FOR_IMPORTS = 3
 _HOLD_S = 5.0
 # How long --exit-after waits for a first step: in a job without a model, and in one with.
 PATIENCE_S, PATIENCE_WITH_MODEL_S = 10.0, 600.0
+# A window closes when the job has stopped stepping for this long, and for this many step times.
+_STALL_S, _STALL_STEPS = 30.0, 20
 _PLAIN_MODULE_LEVEL = 1
 
 
@@ -37,6 +39,7 @@ class Scheduled(Session):
         self._wanted = Plan(settings["skip"], settings["steps"], settings["duration_s"])
         self._level = 0
         self._pauses = 0
+        self._step_s = float("inf")
         self._forked = self._paused = False
         self._inherited_rank = "RANK" in os.environ
         self._held: Window | None = None
@@ -130,7 +133,7 @@ class Scheduled(Session):
         super().on_step_begin(step)
 
     def _level_up(self, step: Any) -> None:
-        self._level = step.level
+        self._level, self._step_s = step.level, float("inf")
         self.plan = self._wanted
         self.recorder.unprepare()
         window = self.recorder.window
@@ -147,7 +150,8 @@ class Scheduled(Session):
                 window.begin_step(0)
 
     def on_step_end(self, step: Any) -> None:
-        self._quiet_since = time.monotonic()
+        now = time.monotonic()
+        self._step_s, self._quiet_since = now - self._quiet_since, now
         if not self.selected:
             self._stand_aside()
         super().on_step_end(step)
@@ -182,8 +186,8 @@ class Scheduled(Session):
             return False
         if window.steps:
             return True
-        earlier = self.recorder.saved
-        if earlier and earlier.level >= window.level and window.ended_by != "time":
+        earlier, timed_out = self.recorder.saved, window.ended_by == "time"
+        if earlier and earlier.level >= window.level and (earlier.steps or not timed_out):
             return False
         return window.capture.has_work()
 
@@ -219,9 +223,7 @@ class Scheduled(Session):
 
     def on_tick(self) -> None:
         super().on_tick()
-        if not self.worked or self.ending or self._asked_to_exit:
-            return
-        if self._is_bystander():
+        if not self.worked or self.ending or self._asked_to_exit or self._is_bystander():
             return
         if self.rank is not None:
             self.runtime.enlist()
@@ -232,13 +234,18 @@ class Scheduled(Session):
             self._has_workers = self._has_workers or _has_child_workers()
             if self.settings["stack"] and self.settings["fallback"]:
                 self._pause_for_imports()
-        quiet_s = time.monotonic() - self._quiet_since
-        if self._held and quiet_s > _HOLD_S and not (self._is_launcher() or self.recorder.window):
+        self._on_quiet(time.monotonic() - self._quiet_since)
+
+    def _on_quiet(self, seconds: float) -> None:
+        """No step has been seen, and no window has closed, for this long."""
+        if window := self.recorder.window:
+            stalled = seconds > max(_STALL_S, _STALL_STEPS * self._step_s)
+            if stalled and window.kind == STEPS and self.settings["duration_s"] is None:
+                self.close("time")
+        elif self._held and seconds > _HOLD_S and not self._is_launcher():
             self._save_held()
-        steps_are_sure = self._level > 0 and self.runtime.steps.source != "module"
-        patience_s = PATIENCE_WITH_MODEL_S if self._has_model else PATIENCE_S
-        if self.recorder.saved and not (self.recorder.window or steps_are_sure):
-            self._saved(quiet_s > patience_s)
+        elif self.recorder.saved and self.runtime.steps.source in (None, "module"):
+            self._saved(seconds > (PATIENCE_WITH_MODEL_S if self._has_model else PATIENCE_S))
 
     def _is_launcher(self) -> bool:
         """A script that makes a tensor or two, and then starts the real workers itself."""
