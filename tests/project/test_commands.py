@@ -1,0 +1,105 @@
+"""Runs the README's commands and then every other one, and holds their JSON to its promises."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from gpuprobe.cli import build_app
+
+ROOT = Path(__file__).parents[2]
+
+OTHERS = """
+gpuprobe demo
+gpuprobe doctor
+gpuprobe plugins
+gpuprobe env --out served --only profile --profile-on-demand > env.out; cat env.out
+PYTHONPATH=$(echo served/*/job/bootstrap) STEPS=3000 python train.py & server=$!
+trap 'kill $server' EXIT
+until ls served/*/job/profile-standby/*.json >/dev/null 2>&1; do kill -0 $server; sleep 0.2; done
+gpuprobe profile trigger served --steps 2
+gpuprobe profile diff profiles profiles
+gpuprobe comms record --out recorded -- torchrun --standalone --nproc-per-node 2 train.py
+gpuprobe comms convert recorded --to param
+gpuprobe comms bench --nproc 2 --ops all_reduce -b 1024 -e 8192 -n 2 --report bench.json
+gpuprobe comms replay recorded --dry-run --predict bench.json
+gpuprobe weights scan model
+gpuprobe weights checksum model --part 1/1 --manifest part.json
+gpuprobe weights merge part.json --to merged.json
+gpuprobe autotune report runs
+gpuprobe autotune diff runs runs
+gpuprobe autotune fit runs --target sm_90 --winners-only --no-cache
+gpuprobe autotune selftest
+gpuprobe trace stats requests.jsonl
+gpuprobe trace verify requests.jsonl vidur.csv
+gpuprobe trace allreduce bench.json --to all_reduce.csv
+"""
+
+
+@pytest.fixture(scope="module")
+def script(bash_blocks):
+    return "\n".join([*bash_blocks("README.md", "Use"), OTHERS])
+
+
+@pytest.fixture(scope="module")
+def documents(workspace, script):
+    done = workspace.shell(script, GPUPROBE_JSON="1")
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    found = [json.loads(text) for text in re.split(r'(?m)^(?=\{"schema")', done.stdout)[1:]]
+    assert len(found) == len(re.findall(r"(?m)^gpuprobe ", script))
+    return found
+
+
+def command_names(node, words=()):
+    if not hasattr(node, "commands"):
+        return [" ".join(words)]
+    return [
+        n for name, child in node.commands.items() for n in command_names(child, (*words, name))
+    ]
+
+
+def test_every_command_is_run(script):
+    names = command_names(typer.main.get_group(build_app()))
+    assert [name for name in names if f"\ngpuprobe {name}" not in script] == []
+
+
+def test_every_report_fits_the_schema(documents, validate_schema):
+    for document in documents:
+        validate_schema(document, "report")
+
+
+def test_json_keys_stay(documents, keeps_promise):
+    keys = set()
+    for document in documents:
+        names = [f"summary.{key}" for key in document["summary"]]
+        for table, layout in document["layout"].items():
+            names += [f"tables.{table}.{column['name']}" for column in layout["columns"]]
+        keys |= {f"{document['schema']} {name}" for name in names}
+    # A machine with a card adds keys.
+    keeps_promise("json-keys", keys, complete=False)
+
+
+def test_the_demo_runs_and_prints_the_headline_commands(documents):
+    (demo,) = [document for document in documents if document["schema"] == "gpuprobe.demo/1"]
+    assert {row["exit_code"] for row in demo["tables"]["commands"]} == {0}
+    for words in ("run", "show", "weights checksum", "comms replay"):
+        assert f"gpuprobe {words} " in demo["title"]
+
+
+def test_ci_calls_the_readmes_test_command():
+    trying, testing = re.findall(r"```sh\n(.*)\n```", (ROOT / "README.md").read_text())[:2]
+    assert trying.endswith("gpuprobe demo")
+    assert testing in (ROOT / ".ci" / "run").read_text()
+
+
+def test_links_in_the_manual_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name} links to {target}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+                slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+                assert anchor in slugs, f"{page.name} links to {target}#{anchor}"

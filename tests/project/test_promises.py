@@ -1,0 +1,106 @@
+"""The public API, hooks, flags and finding codes may grow, and never shrink."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+from gpuprobe import hookspecs
+from gpuprobe.cli import build_app
+from gpuprobe.discovery import plugins
+from gpuprobe.gate import CORE_CODES
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = [ROOT / "gpuprobe", *sorted((ROOT / "plugins").glob("gpuprobe_*"))]
+IN_JOB = [ROOT / "gpuprobe/launch/bootstrap", *sorted(ROOT.glob("plugins/*/probe"))]
+
+
+def signature_lines(name, function):
+    """Lines that go when a parameter is removed, renamed, moved or made required."""
+    try:
+        parameters = [
+            p for p in inspect.signature(function).parameters.values() if p.name != "self"
+        ]
+    except ValueError:
+        return
+    required = [p for p in parameters if p.default is p.empty and "VAR" not in p.kind.name]
+    yield f"{name}({', '.join(p.name for p in required)})"
+    for index, parameter in enumerate(parameters):
+        if parameter not in required:
+            place = f" at {index}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+            yield f"{name} takes {parameter.name}{place}"
+
+
+def api_lines(name, value):
+    # Only the core makes these, so their constructors are no promise.
+    if name not in ("gpuprobe.Process", "gpuprobe.Run", "gpuprobe.Runtime", "gpuprobe.Demo"):
+        yield from signature_lines(name, value) if inspect.isroutine(value) else [name]
+        yield from signature_lines(name, value) if inspect.isclass(value) else []
+    if inspect.isclass(value):
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        yield from (f"{name}.{field.name}" for field in fields if field.repr)
+        for member in (member for member in vars(value) if not member.startswith("_")):
+            found = getattr(value, member)
+            routine = inspect.isroutine(found)
+            yield from (
+                signature_lines(f"{name}.{member}", found) if routine else [f"{name}.{member}"]
+            )
+
+
+def test_api(keeps_promise):
+    modules = [importlib.import_module(package.name) for package in PACKAGES]
+    public = [(f"{m.__name__}.{n}", getattr(m, n)) for m in modules for n in m.__all__]
+    keeps_promise("api", {line for name, value in public for line in api_lines(name, value)})
+
+
+def test_hooks(keeps_promise):
+    hooks = [(n, f) for n, f in vars(hookspecs).items() if hasattr(f, "gpuprobe_spec")]
+    keeps_promise("hooks", {line for name, hook in hooks for line in signature_lines(name, hook)})
+
+
+def flag_lines(node, words):
+    for parameter in node.params:
+        spellings = [*parameter.opts, *parameter.secondary_opts]
+        yield from (f"{words} {flag}" for flag in spellings if flag.startswith("-"))
+    for name, child in getattr(node, "commands", {}).items():
+        yield from flag_lines(child, f"{words} {name}")
+
+
+def test_flags(keeps_promise):
+    keeps_promise("flags", set(flag_lines(typer.main.get_command(build_app()), "gpuprobe")))
+
+
+def test_finding_codes(keeps_promise):
+    registered = {*CORE_CODES, *plugins().collect("register_finding_codes")}
+    sources = [p for package in PACKAGES for p in package.rglob("*.py")]
+    text = "".join(p.read_text() for p in sources if p.name not in ("codes.py", "gate.py"))
+    assert set(re.findall(r'Finding\(\s*"([^"]+)"', text)) - registered == set()
+    assert {code for code in registered if f'"{code}"' not in text} == {"gate.no_data"}
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert {code for code in registered if f"`{code}`" not in manual} == set()
+    keeps_promise("finding-codes", registered)
+
+
+def runtime_imports(node):
+    if isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test):
+        return
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom) and not node.level:
+        yield node.module
+    for child in ast.iter_child_nodes(node):
+        yield from runtime_imports(child)
+
+
+@pytest.mark.parametrize("folder", IN_JOB, ids=lambda folder: folder.parent.name)
+def test_code_in_the_job_needs_only_python_3_10_torch_and_triton(folder):
+    for path in folder.rglob("*.py"):
+        tree = ast.parse(path.read_text(), feature_version=(3, 10))
+        roots = {name.partition(".")[0] for name in runtime_imports(tree)}
+        assert roots - {*sys.stdlib_module_names, "torch", "triton"} == set(), path
