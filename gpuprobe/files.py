@@ -94,6 +94,13 @@ def write_json(path: PathLike, value: object) -> None:
         temporary.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
+def cache_folder(name: str) -> Path:
+    """The folder for files of one kind that can be made again. It may not exist yet."""
+    return Path(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gpuprobe", name
+    )
+
+
 def sha256_file(path: PathLike) -> str:
     """A file's SHA-256, in hex."""
     import hashlib

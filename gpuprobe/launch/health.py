@@ -6,7 +6,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpuprobe.messages import number_ranges
+from gpuprobe.phrases import number_ranges
 from gpuprobe.report import Check, Finding, Report, Table
 from gpuprobe.runs.raw import Process, Run, is_running
 

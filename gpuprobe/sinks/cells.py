@@ -7,6 +7,7 @@ import math
 import os
 from typing import Any
 
+from gpuprobe.phrases import duration, size
 from gpuprobe.report import Report, Table, unit_of
 
 _NAMING = ("rank", "pid", "id", "index", "line", "seq", "step", "port", "code", "seed", "offset")
@@ -56,23 +57,6 @@ def readable_summary(value: Any, name: str) -> str:
         if unit_of(name) == "us" and value >= 10_000:
             return f"{text} ({duration(value)})"
     return text
-
-
-def size(count: float) -> str:
-    """A number of bytes in the unit that suits it."""
-    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
-
-
-def duration(microseconds: float) -> str:
-    """A time in the unit that suits it."""
-    return _scaled(microseconds, 1000, ("us", "ms", "s"))
-
-
-def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
-    index = 0
-    while abs(value) >= step and index < len(units) - 1:
-        value, index = value / step, index + 1
-    return f"{value:,.0f} {units[index]}" if abs(value) >= 100 else f"{value:.3g} {units[index]}"
 
 
 def shorten(text: str, limit: int) -> str:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuprobe import Check, Finding, Report, Table
+from gpuprobe.phrases import counted, some
 from gpuprobe.report import Severity
 from gpuprobe_autotune_report.explain.stability import within_noise
 from gpuprobe_autotune_report.explain.timings import consensus
 from gpuprobe_autotune_report.model import Config, Kernel, Tuning, group_by
 from gpuprobe_autotune_report.probe.kernel import INTERPRETER
 from gpuprobe_autotune_report.readers.paths import Inputs
-from gpuprobe_autotune_report.wording import count, some
 
 #: An unchanged winner is named once it is this much slower, in percent.
 SLOWER_PCT = 10.0
@@ -117,7 +117,7 @@ def diff_report(a: Inputs, b: Inputs, fail_on_change: bool) -> Report:
     common = counts["same"] + counts["changed"]
     severity: Severity = "error" if fail_on_change else "warning"
     unread = [replace(finding, severity=severity) for finding in (*a.findings, *b.findings)]
-    title = f"{counts['changed']} of {count(common, 'winner')} changed"
+    title = f"{counts['changed']} of {counted(common, 'winner')} changed"
     summary: dict[str, Any] = {status: counts[status] for status in _ORDER}
     for name, side in (("a", a), ("b", b)):
         summary[f"tuning_{name}_s"] = float(sum(source.seconds() for source in side.sources))
@@ -140,7 +140,7 @@ def diff_report(a: Inputs, b: Inputs, fail_on_change: bool) -> Report:
             Check(
                 "Both sides have the same keys",
                 bool(common) and not unmatched,
-                f"{count(unmatched, 'key')} on one side only" if unmatched else "",
+                f"{counted(unmatched, 'key')} on one side only" if unmatched else "",
                 ("autotune.missing_keys", "autotune.new_keys", "autotune.nothing_to_compare"),
             ),
             Check(
@@ -203,11 +203,11 @@ def _changed(pairs: list[Pair], severity: Severity) -> Iterator[Finding]:
         timed = pair.change_pct is not None
         times = f" ({pair.a.time_ms:.4g} to {pair.b.time_ms:.4g} ms)" if timed else ""
         ties = sum(p.near_tie for p in own)
-        causes = [*_causes(pair.a, pair.b), *([count(ties, "near tie")] if ties else [])]
+        causes = [*_causes(pair.a, pair.b), *([counted(ties, "near tie")] if ties else [])]
         yield Finding(
             "autotune.changed",
             severity,
-            f"The winner of {name} changed for {count(len(own), 'key')}"
+            f"The winner of {name} changed for {counted(len(own), 'key')}"
             f"{f' ({some(causes)})' if causes else ''}. For {pair.sample.key.text or 'its key'}, "
             f"{pair.a.spelt()} became {pair.b.spelt()}{times}.",
             "To hold a job to its choices, record it with `autotune run` and use `autotune pin`.",
@@ -225,7 +225,9 @@ def _causes(a: Side, b: Side) -> Iterator[str]:
 
 
 def _named(pairs: list[Pair]) -> str:
-    return some([f"{p.sample.kernel.kernel} {p.sample.key.text}".strip() for p in pairs], "; ")
+    return some(
+        [f"{p.sample.kernel.kernel} {p.sample.key.text}".strip() for p in pairs], separator="; "
+    )
 
 
 def _unmatched(pairs: list[Pair], severity: Severity) -> Iterator[Finding]:
@@ -235,10 +237,10 @@ def _unmatched(pairs: list[Pair], severity: Severity) -> Iterator[Finding]:
         message = "A and B have no kernel and key in common, so no winner was compared."
         yield Finding("autotune.nothing_to_compare", severity, message, hint)
     if gone := groups.get("only_in_a"):
-        message = f"B has no choice for {count(len(gone), 'key')} of A: {_named(gone)}."
+        message = f"B has no choice for {counted(len(gone), 'key')} of A: {_named(gone)}."
         yield Finding("autotune.missing_keys", severity, message, hint)
     if new := groups.get("only_in_b"):
-        message = f"B has {count(len(new), 'key')} that A lacks: {_named(new)}."
+        message = f"B has {counted(len(new), 'key')} that A lacks: {_named(new)}."
         yield Finding("autotune.new_keys", severity, message, hint)
 
 
@@ -248,7 +250,7 @@ def _slower(pairs: list[Pair]) -> Iterator[Finding]:
         yield Finding(
             "autotune.slower",
             "warning",
-            f"{count(len(slower), 'unchanged winner')} ran more than {SLOWER_PCT:g}% slower in B, "
+            f"{counted(len(slower), 'unchanged winner')} ran more than {SLOWER_PCT:g}% slower in B, "
             f"by up to {slower[0].change_pct:.0f}%: {_named(slower)}.",
             "Look at the kernel's source, Triton's version, and the card's clocks and load.",
         )

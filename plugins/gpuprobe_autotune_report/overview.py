@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpuprobe import Check, Finding, Report, Run
+from gpuprobe.phrases import counted, some
 from gpuprobe.report import Severity
 from gpuprobe_autotune_report import tables
 from gpuprobe_autotune_report.explain.failures import failure_findings, pin_findings
@@ -18,7 +19,7 @@ from gpuprobe_autotune_report.model import Kernel, Tuning, group_by
 from gpuprobe_autotune_report.probe.kernel import INTERPRETER
 from gpuprobe_autotune_report.readers.paths import Inputs
 from gpuprobe_autotune_report.readers.run import PROBE, read_run
-from gpuprobe_autotune_report.wording import KernelNames, count, seconds, some
+from gpuprobe_autotune_report.wording import KernelNames, seconds
 
 
 def run_report(run: Run) -> Report:
@@ -107,7 +108,7 @@ def _run_findings(run: Run, tunings: list[Tuning]) -> Iterator[Finding]:
         yield Finding(
             "autotune.unused_pins",
             "info",
-            f"The job never launched {count(len(idle), 'pinned kernel')}: {some(idle)}.",
+            f"The job never launched {counted(len(idle), 'pinned kernel')}: {some(idle)}.",
             "If they were renamed or removed, pin again.",
         )
 
@@ -124,7 +125,7 @@ def nothing_tuned(run: Run, strict: bool = False) -> Finding:
     elif not tuners:
         why = "it imported Triton, but defined no kernel with @triton.autotune"
     else:
-        why = f"it defined {count(tuners, 'autotuned kernel')}, and launched none with a choice"
+        why = f"it defined {counted(tuners, 'autotuned kernel')}, and launched none with a choice"
         hint = (
             "A kernel with one config is never tuned. Libraries take other paths on a CPU, where "
             "kernels run only with TRITON_INTERPRET=1, and torch.compile tunes them in its own way."
@@ -156,11 +157,11 @@ def _summary(inputs: Inputs, kernels: dict[Kernel, list[Tuning]]) -> dict[str, A
 def _title(summary: dict[str, Any], tunings: Sequence[Tuning]) -> str:
     if not tunings:
         return "Nothing was tuned"
-    what = f"{count(summary['kernels'], 'kernel')}, {count(summary['keys'], 'key')}"
+    what = f"{counted(summary['kernels'], 'kernel')}, {counted(summary['keys'], 'key')}"
     if summary["pinned_choices"] == len(tunings):
         return f"{what}: all pinned, no trials"
     cost = (
-        [count(summary["benchmarked_configs"], "trial")] if summary["benchmarked_configs"] else []
+        [counted(summary["benchmarked_configs"], "trial")] if summary["benchmarked_configs"] else []
     )
     cost += [f"{seconds(summary['tuning_s'])} of tuning"] if summary["tuning_s"] else []
     return f"{what}: {', '.join(cost) or 'no trials'}"
@@ -188,7 +189,7 @@ def _checks(findings: Sequence[Finding], tunings: Sequence[Tuning], pinned: bool
     for name, decidable, lack, words in rules:
         codes = tuple(f"autotune.{word}" for word in words.split())
         if failures := sum(raised[code] for code in codes):
-            checks.append(Check(name, False, count(failures, "finding"), codes))
+            checks.append(Check(name, False, counted(failures, "finding"), codes))
         else:
             checks.append(
                 Check(name, True if decidable else None, "" if decidable else lack, codes)

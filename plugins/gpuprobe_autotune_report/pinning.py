@@ -10,6 +10,7 @@ import msgspec
 
 from gpuprobe import Check, Finding, InputError, Report, Table
 from gpuprobe.files import atomic_path, check_target
+from gpuprobe.phrases import counted, some
 from gpuprobe_autotune_report.explain.failures import results_finding
 from gpuprobe_autotune_report.explain.stability import disagreement_finding
 from gpuprobe_autotune_report.explain.timings import consensus, waited_s
@@ -21,7 +22,7 @@ from gpuprobe_autotune_report.probe.values import frozen
 from gpuprobe_autotune_report.readers.paths import Inputs
 from gpuprobe_autotune_report.readers.pins import FORMAT, VERSION, Choice, PinnedKernel, PinsFile
 from gpuprobe_autotune_report.readers.run import PROBE, open_run, read_run
-from gpuprobe_autotune_report.wording import KernelNames, count, some
+from gpuprobe_autotune_report.wording import KernelNames
 
 _CHOSEN = ("tuned", "disk_cache", "pinned", "only_candidate")
 
@@ -45,7 +46,7 @@ def pin(paths: Sequence[Path], to: Path, force: bool) -> Report:
     risk = "autotune.pin_changes_results"
     return Report(
         "gpuprobe.autotune.pin/1",
-        f"Pinned {count(total, 'key')} of {count(len(kernels), 'kernel')} in {to}",
+        f"Pinned {counted(total, 'key')} of {counted(len(kernels), 'kernel')} in {to}",
         {
             "kernels": len(kernels),
             "pins": total,
@@ -128,7 +129,7 @@ def _findings(kernels: dict[Kernel, list[Tuning]], inputs: Inputs) -> Iterator[F
         yield Finding(
             "autotune.not_pinned",
             "warning",
-            f"{count(len(left), 'key')} of {some(sorted({k.kernel for k, _ in left}))} got no pin: "
+            f"{counted(len(left), 'key')} of {some(sorted({k.kernel for k, _ in left}))} got no pin: "
             "every config failed, --no-tuning took the first, or a library set it.",
             "Pin a run that tunes them.",
         )

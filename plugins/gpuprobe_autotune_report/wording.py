@@ -3,27 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from gpuprobe_autotune_report.model import Kernel
-
-_EXAMPLES = 3
-
-
-def count(number: int, noun: str) -> str:
-    """A number with its noun: "1 key", "2 keys"."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def seconds(value: float) -> str:
     """A time with no more digits than matter."""
     return f"{value:,.0f} s" if value >= 100 else f"{value:.3g} s"
-
-
-def some(words: Sequence[str], separator: str = ", ", most: int = _EXAMPLES) -> str:
-    """The first few words, and how many more there are."""
-    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
-    return separator.join(words[:most]) + rest
 
 
 class KernelNames:

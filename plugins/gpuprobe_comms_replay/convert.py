@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpuprobe import Context, Finding, OutputError, Report, Table, UsageError
 from gpuprobe.files import atomic_path, check_target
+from gpuprobe.phrases import counted
 from gpuprobe_comms_replay.check import common_window
 from gpuprobe_comms_replay.check.faults import name_ranks
 from gpuprobe_comms_replay.check.verdict import spread_for_check
@@ -17,7 +18,6 @@ from gpuprobe_comms_replay.model import ROOTED, Trace
 from gpuprobe_comms_replay.param_writer import ParamWriter, write_entries
 from gpuprobe_comms_replay.readers import read_trace
 from gpuprobe_comms_replay.readers.files import FORMAT_NAMES
-from gpuprobe_comms_replay.wording import counted
 
 
 def convert(

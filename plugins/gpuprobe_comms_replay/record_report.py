@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuprobe import Chart, Context, Finding, Report, Run, Series, Table
+from gpuprobe.phrases import counted
 from gpuprobe_comms_replay.check.faults import spans
 from gpuprobe_comms_replay.check.report import check_report
 from gpuprobe_comms_replay.model import COMMUNICATING, Op, Trace
 from gpuprobe_comms_replay.readers import recording
 from gpuprobe_comms_replay.readers.jobs import collector_paused, has_ops
 from gpuprobe_comms_replay.replay.traffic import traffic
-from gpuprobe_comms_replay.wording import counted
 
 SCHEMA = "gpuprobe.comms.record/1"
 _TOTALS = ("calls", "ranks", "total_bytes", "largest_bytes", "blocked_us")

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+from gpuprobe.phrases import counted
 from gpuprobe.report import Chart, Check, Finding, Report, Series, Table
 
-from .wording import counted, duration, short_kernel
+from .wording import duration, short_kernel
 
 SCHEMA = "gpuprobe.profile.diff/1"
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuprobe import Check, Context, Finding, Report, Run
+from gpuprobe.phrases import some
 
 from . import windows
 from .analysis import analyze_sources
@@ -136,7 +137,7 @@ def _without_trace(run: Run, covered: Sequence[Covered]) -> list[Finding]:
     if not lacking:
         return []
     hosts = sorted({process.host for process in lacking})
-    where = ", ".join(hosts[:5]) + (f" and {len(hosts) - 5} more" if len(hosts) > 5 else "")
+    where = some(hosts, 5)
     return [
         Finding(
             "profile.missing_traces",

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from gpuprobe import Check, Context, Finding, InputError, Report, Run, UsageError
-from gpuprobe.messages import number_ranges
+from gpuprobe.phrases import number_ranges, some
 from gpuprobe.runs.raw import find_run
 from gpuprobe.runs.stored import check_format
 
@@ -228,7 +228,7 @@ def _problems(answers: Sequence[_Answer], any_trace: bool, steps: int | None) ->
         groups[state, answer.detail if state == "failed" else ""].append(answer)
     lack = "made no step" if steps else "ran no operator"
     for (state, detail), group in groups.items():
-        who = ", ".join(map(str, group[:8])) + (f" and {len(group) - 8} more" * (len(group) > 8))
+        who = some([str(answer) for answer in group], 8)
         if state == "idle" and any_trace:
             ranked = _unsaved_ranks(answers) & {answer.rank for answer in group}
             message = f"There is no trace of {who}, which {lack} in the window."

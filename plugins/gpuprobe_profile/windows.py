@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuprobe import Finding, Process, Run, Table
-from gpuprobe.messages import number_ranges
+from gpuprobe.phrases import counted, numbered
 
 PROBE = "profile"
 _COLUMNS = (
@@ -69,8 +69,7 @@ def windows_table(windows: Sequence[Covered]) -> Table:
 
 
 def ranks_text(processes: Iterable[Process]) -> str:
-    ranks = {process.rank for process in processes}
-    return f"rank{'s' * (len(ranks) > 1)} {number_ranges(ranks)}"
+    return numbered("rank", (process.rank for process in processes))
 
 
 def _grouped(
@@ -226,7 +225,7 @@ def _cause(run: Run, settings: dict[str, Any]) -> tuple[str, str]:
     if not settings["fallback"]:
         seen = max(note["steps_seen"] for note in ends)
         return (
-            f"the job made {seen} step{'s' * (seen != 1)}, and --skip is {settings['skip']}",
+            f"the job made {counted(seen, 'step')}, and --skip is {settings['skip']}",
             "Lower --skip, or leave it out.",
         )
     if dormant := next(filter(None, (note["dormant_device"] for note in ends)), None):

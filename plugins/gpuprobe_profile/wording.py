@@ -1,13 +1,10 @@
-"""Quantities and lists as they read inside a sentence."""
+"""Times, kernels and frames as they read inside a sentence."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
 
-from gpuprobe.messages import number_ranges
-from gpuprobe.sinks import cells
-from gpuprobe.sinks.cells import size as size
+from gpuprobe import phrases
 
 _KERNEL_CHARACTERS = 70
 _GENERIC = re.compile(r"elementwise|^reduce_kernel|multi_tensor_apply")
@@ -17,22 +14,7 @@ _SPECIALISATION = re.compile(
 
 
 def duration(ns: float) -> str:
-    return cells.duration(ns / 1000)
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def some(items: Sequence[str], limit: int = 5) -> str:
-    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + more
-
-
-def numbered(noun: str, numbers: Iterable[int]) -> str:
-    """rank 3; ranks 0-3, 7"""
-    held = set(numbers)
-    return f"{noun}{'s' * (len(held) != 1)} {some(number_ranges(held).split(', '), 12)}"
+    return phrases.duration(ns / 1000)
 
 
 def function_name(kernel: str) -> str:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from gpuprobe.context import Context
 from gpuprobe.files import check_target
+from gpuprobe.phrases import counted
 from gpuprobe.report import Check, Finding, Report, Table
 from gpuprobe_weight_check import parts
 from gpuprobe_weight_check.digest import DIGEST_VERSION, to_hex
 from gpuprobe_weight_check.hashing import Hasher
 from gpuprobe_weight_check.kernels import cpu
 from gpuprobe_weight_check.manifest import Manifest, Part
-from gpuprobe_weight_check.names import counted, natural
+from gpuprobe_weight_check.names import natural
 from gpuprobe_weight_check.readers.checkpoints import open_checkpoint, read_config
 from gpuprobe_weight_check.selection import Filters, select
 from gpuprobe_weight_check.stored import Checkpoint

@@ -7,12 +7,11 @@ import hashlib
 import os
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
 import msgspec
 
 from gpuprobe.errors import OutputError
-from gpuprobe.files import atomic_path
+from gpuprobe.files import atomic_path, cache_folder
 
 VERSION = 1
 MAX_AGE_S = 7 * 86400
@@ -38,9 +37,8 @@ class Journal:
 
     def __init__(self, work: object) -> None:
         """`work` is all that the sums depend on."""
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         name = hashlib.sha256(msgspec.msgpack.encode((VERSION, work))).hexdigest()
-        self.path = Path(cache, "gpuprobe", "weights", name)
+        self.path = cache_folder("weights") / name
 
     def load(self) -> Progress | None:
         try:

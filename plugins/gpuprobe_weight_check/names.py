@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from gpuprobe.messages import number_ranges
+from gpuprobe.phrases import number_ranges
 
 _NUMBER = re.compile(r"(?<![^._])(\d{1,18})(?![^.])", re.ASCII)
 _DIGITS = re.compile(r"\d+")
@@ -41,7 +41,3 @@ def spelt(names: Sequence[str]) -> str:
         return ", ".join(names)
     text = "".join(f"{{{number_ranges(map(int, c))}}}" if c in varied else c[0] for c in columns)
     return text if combinations == len(names) else f"{len(names)} of {text}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -9,13 +9,14 @@ from functools import reduce
 from pathlib import Path
 
 from gpuprobe.context import Context
+from gpuprobe.phrases import counted
 from gpuprobe.report import Check, Finding, Report, Table
 from gpuprobe_weight_check import values
 from gpuprobe_weight_check.blocks import configured_blocks, find_blocks, scale_name
 from gpuprobe_weight_check.dtypes import FP8
 from gpuprobe_weight_check.hashing import Hasher
 from gpuprobe_weight_check.kernels import cpu
-from gpuprobe_weight_check.names import counted, natural, pattern_of, spelt
+from gpuprobe_weight_check.names import natural, pattern_of, spelt
 from gpuprobe_weight_check.parallel import default_threads, in_order
 from gpuprobe_weight_check.readers.checkpoints import open_checkpoint, read_config
 from gpuprobe_weight_check.readers.elements import read_run, runs, stretches

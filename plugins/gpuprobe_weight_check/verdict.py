@@ -6,9 +6,10 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from gpuprobe.phrases import counted
 from gpuprobe.report import Chart, Check, Finding, Report, Series, Table
 from gpuprobe_weight_check.digest import to_hex
-from gpuprobe_weight_check.names import counted, layer_of, pattern_of, spelt
+from gpuprobe_weight_check.names import layer_of, pattern_of, spelt
 from gpuprobe_weight_check.outcomes import Outcome, Status
 
 _ORDER: tuple[Status, ...] = ("changed", "missing", "extra", "close", "tied", "equal")

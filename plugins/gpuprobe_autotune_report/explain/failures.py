@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from gpuprobe import Finding
+from gpuprobe.phrases import counted, some
 from gpuprobe_autotune_report.explain.timings import at_stake_us, waited_s
 from gpuprobe_autotune_report.model import Kernel, Tuning, group_by
 from gpuprobe_autotune_report.probe.kernel import risk_of_skipping
-from gpuprobe_autotune_report.wording import count, some
 
 _REPIN = "Run the job with no pins, then `gpuprobe autotune pin RUN --to pins.json --force`."
 
@@ -32,7 +32,7 @@ def failure_findings(name: str, tunings: Sequence[Tuning]) -> Iterator[Finding]:
         yield Finding(
             "autotune.failed_configs",
             "warning",
-            f"{count(configs, 'config')} of {name} failed, such as {first.config.text}: "
+            f"{counted(configs, 'config')} of {name} failed, such as {first.config.text}: "
             f"{first.error}.",
             "Each start compiles these only to reject them. Remove them, or filter them with "
             "`early_config_prune`.",
@@ -77,7 +77,11 @@ def results_finding(name: str, kernel: Kernel) -> Finding | None:
 
 def _keys(tunings: Sequence[Tuning]) -> str:
     texts = list({tuning.key.id: tuning.key.text for tuning in tunings}.values())
-    return f"{count(len(texts), 'key')} ({some(texts, '; ')})" if any(texts) else "its one key"
+    return (
+        f"{counted(len(texts), 'key')} ({some(texts, separator='; ')})"
+        if any(texts)
+        else "its one key"
+    )
 
 
 def _cost(tunings: Sequence[Tuning]) -> float | None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuprobe import Finding
+from gpuprobe.phrases import counted, some
 from gpuprobe_autotune_report.explain.timings import TOLERANCE_PCT, at_stake_us, waited_s
 from gpuprobe_autotune_report.model import Tuning, group_by
 from gpuprobe_autotune_report.probe.values import frozen
-from gpuprobe_autotune_report.wording import count, seconds, some
+from gpuprobe_autotune_report.wording import seconds
 
 #: An argument retunes when it takes this many values in one process.
 MANY_VALUES = 4
@@ -126,7 +127,7 @@ def _advice(fields: list[str], plan: Bucketing, tunings: int) -> str:
     else:
         step = f"Take {names} out of the key, or key on a coarser bucket"
     saved = f", saving {seconds(plan.saved_s)}" if plan.saved_s else ""
-    outcome = f"That leaves {count(plan.kept, 'tuning')} of {tunings}{saved}"
+    outcome = f"That leaves {counted(plan.kept, 'tuning')} of {tunings}{saved}"
     if plan.slower_pct is None:
         return f"{step}. {outcome}."
     if plan.slower_pct <= TOLERANCE_PCT:
@@ -139,7 +140,7 @@ def _repeated(name: str, repeats: list[Tuning]) -> Finding:
     return Finding(
         "autotune.repeated_tuning",
         "warning",
-        f"{name} was tuned {count(len(repeats), 'more time')} for a key that the same process had "
+        f"{name} was tuned {counted(len(repeats), 'more time')} for a key that the same process had "
         f"already tuned ({repeats[0].key.text}), which took {seconds(cost)}.",
         "Define the autotuned kernel once, not in a function that runs again; do not clear its "
         "cache; and name no tensor in `key`, since each new tensor is a new key.",

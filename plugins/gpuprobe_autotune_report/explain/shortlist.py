@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from gpuprobe import Finding
+from gpuprobe.phrases import counted, some
 from gpuprobe_autotune_report.explain.timings import (
     TOLERANCE_PCT,
     at_stake_us,
@@ -14,7 +15,7 @@ from gpuprobe_autotune_report.explain.timings import (
     waited_s,
 )
 from gpuprobe_autotune_report.model import Config, Tuning, group_by
-from gpuprobe_autotune_report.wording import count, seconds, some
+from gpuprobe_autotune_report.wording import seconds
 
 #: Set cover is NP-hard. After this many steps the best list so far stands.
 SEARCH_STEPS = 20_000
@@ -109,7 +110,7 @@ def shortlist_finding(name: str, found: Shortlist) -> Finding | None:
         "autotune.never_wins",
         "info",
         f"{losers} of the {len(found.candidates)} configs of {name} never won, "
-        f"over {count(found.keys, 'key')}.{saved}",
-        f"{claim}: {some(kept, '; ', 4)}. Other shapes or cards may need others.",
+        f"over {counted(found.keys, 'key')}.{saved}",
+        f"{claim}: {some(kept, 4, '; ')}. Other shapes or cards may need others.",
         at_stake_us(found.saved_s),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpuprobe import Finding
-from gpuprobe.messages import number_ranges
+from gpuprobe.phrases import counted, number_ranges, some
 from gpuprobe_autotune_report.explain.timings import (
     TOLERANCE_PCT,
     at_stake_us,
@@ -13,7 +13,6 @@ from gpuprobe_autotune_report.explain.timings import (
     waited_s,
 )
 from gpuprobe_autotune_report.model import Trial, Tuning, Worker, group_by
-from gpuprobe_autotune_report.wording import count, some
 
 _PIN = "`gpuprobe autotune pin RUN --to pins.json`"
 
@@ -39,7 +38,7 @@ def near_tie_finding(name: str, tunings: Sequence[Tuning]) -> Finding | None:
         "autotune.near_tie",
         "info",
         f"The winner of {name} is within noise of the runner-up for {keys} of "
-        f"{count(total, 'key')}. For {tuning.key.text or 'its key'}, {best.config.text} took "
+        f"{counted(total, 'key')}. For {tuning.key.text or 'its key'}, {best.config.text} took "
         f"{best.time_ms:.4g} ms and {second.config.text} {margin_pct:.1f}% more.",
         f"The next run may choose the other, and round differently. Drop one, or fix the choice "
         f"with {_PIN}.",
@@ -61,8 +60,8 @@ def disagreement_finding(name: str, tunings: Sequence[Tuning]) -> Finding | None
     return Finding(
         "autotune.ranks_differ",
         "warning",
-        f"Ranks chose differently for {count(len(split), 'key')} of {name}. "
-        f"For {worst[0].key.text}: {some(said, '; ')}"
+        f"Ranks chose differently for {counted(len(split), 'key')} of {name}. "
+        f"For {worst[0].key.text}: {some(said, separator='; ')}"
         + (f". Their median times are {spread:.1f}% apart." if spread else "."),
         f"Ranks then round differently and wait for the slowest. {_PIN} gives all the same choice.",
         at_stake_us(waited_s((t.worker, t.tuning_s) for same in split for t in same)),
@@ -86,7 +85,7 @@ def _who(side: list[Tuning], everyone: set[Worker]) -> str:
     ranks = [worker.rank for worker in workers if worker.rank is not None]
     repeats = len({worker.rank for worker in everyone}) < len(everyone)
     if not workers[0].label:
-        return count(len(side), "unnamed rank")
+        return counted(len(side), "unnamed rank")
     if repeats or len(ranks) < len(workers):
         who = some([worker.label for worker in workers])
     else:

@@ -23,7 +23,7 @@ import psutil
 
 from gpuprobe import GpuprobeError
 from gpuprobe.device import usable_cpus
-from gpuprobe.files import atomic_path
+from gpuprobe.files import atomic_path, cache_folder
 from gpuprobe_autotune_report.fit.limits import Compiled
 from gpuprobe_autotune_report.readers.run import Environment
 
@@ -48,7 +48,7 @@ class Options:
 
 def default_cache() -> Path:
     """Where answers are kept, unless the user says otherwise."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuprobe" / "fit"
+    return cache_folder("fit")
 
 
 def default_jobs() -> int:

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gpuprobe import Check, Context, Finding, GpuprobeError, InputError, Report, Table, UsageError
+from gpuprobe.phrases import counted, some
 from gpuprobe_autotune_report.fit.compiler import Compiler, Options
 from gpuprobe_autotune_report.fit.limits import Compiled, Target, obstacle, occupancy_pct
 from gpuprobe_autotune_report.fit.plan import Variant, variants
@@ -16,7 +17,7 @@ from gpuprobe_autotune_report.model import SHORT_NOTE, group_by
 from gpuprobe_autotune_report.overview import nothing_tuned
 from gpuprobe_autotune_report.readers.run import open_run, read_run
 from gpuprobe_autotune_report.tables import column_types
-from gpuprobe_autotune_report.wording import KernelNames, count, some
+from gpuprobe_autotune_report.wording import KernelNames
 
 _USAGE = ("registers", "spill_bytes", "occupancy_pct")
 _UNRECORDED = Compiled(
@@ -203,7 +204,7 @@ def _findings(rows: list[Row]) -> Iterator[Finding]:
 
 
 def _configs(rows: list[Row], noun: str) -> str:
-    return count(len({row.variant.config.id for row in rows}), noun)
+    return counted(len({row.variant.config.id for row in rows}), noun)
 
 
 def _example(row: Row) -> str:
@@ -215,7 +216,7 @@ def _alternative(row: Row, others: list[Row]) -> str:
     fitting = [r.variant for r in others if r.fits and row.variant.key.id in r.variant.keys]
     if not fitting:
         return "Nothing that was compiled fits for that key. Offer smaller blocks or fewer stages."
-    configs = some([variant.config.text for variant in fitting], "; ", 2)
+    configs = some([variant.config.text for variant in fitting], 2, "; ")
     return f"Tune again on that card, where Triton will choose among those that fit: {configs}."
 
 
@@ -228,6 +229,6 @@ def _without_winner(every: list[Variant]) -> Iterator[Finding]:
             yield Finding(
                 "autotune.fit_unknown",
                 "error",
-                f"{name} has no winner to check for {count(len(left), 'key')}: {some(left, '; ')}.",
+                f"{name} has no winner to check for {counted(len(left), 'key')}: {some(left, separator='; ')}.",
                 "Its configs all failed, or a pin was refused. See `autotune report` of the run.",
             )

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from gpuprobe import Finding
 from gpuprobe.inputs.streams import TruncatedInput, open_text
+from gpuprobe.phrases import counted, some
 from gpuprobe_autotune_report.model import Kernel, Key, Source, Trial, Tuning, Worker
 from gpuprobe_autotune_report.readers.printed import parse_config, parse_tuple
-from gpuprobe_autotune_report.wording import count, some
 
 _MARKER = re.compile(
     r"(Autotuning kernel |Autotuning failed with |Triton autotuning for function "
@@ -172,7 +172,7 @@ def _faults(parser: _Parser) -> list[str]:
         faults.append(f"no config can be read on line {some(list(map(str, parser.unreadable)))}")
     if parser.mixed:
         faults.append(
-            f"the lines of {count(parser.mixed, 'result')} are mixed with another's and name no "
+            f"the lines of {counted(parser.mixed, 'result')} are mixed with another's and name no "
             "rank, so they were paired in the order written"
         )
     return faults

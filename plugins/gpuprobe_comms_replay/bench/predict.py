@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from gpuprobe import Finding, Report, Table
+from gpuprobe.phrases import counted
 from gpuprobe.report import as_list
 from gpuprobe.sinks import cells
 
@@ -13,7 +14,6 @@ from ..bandwidth import size_bytes
 from ..model import COMMUNICATING, P2P, Op, Trace
 from ..replay.edits import members_of
 from ..replay.select import why_skipped
-from ..wording import counted
 from .curves import Curve, Curves
 
 _BENCH_OPS = {"all_to_allv": "all_to_all", "send": "sendrecv", "recv": "sendrecv"}

@@ -11,8 +11,8 @@ import numpy as np
 
 from gpuprobe import Context, InputError, Report, Table, UsageError
 from gpuprobe.messages import suggest
+from gpuprobe.phrases import counted, duration
 from gpuprobe.report import ColumnType
-from gpuprobe.sinks.cells import duration
 
 from ..bandwidth import bus_factor, gbps, size_bytes
 from ..model import (
@@ -38,7 +38,6 @@ from ..replay.options import ReplayOptions
 from ..replay.plan import Plan, plan_ranks
 from ..replay.run import backend_findings, failure_report
 from ..replay.timings import time_entries
-from ..wording import counted
 from .curves import SCHEMA, fit_line
 
 OPS = (

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpuprobe import Finding
+from gpuprobe.phrases import counted
 from gpuprobe_comms_replay.check.cycles import Link, cycle_fault, find_cycles
 from gpuprobe_comms_replay.check.faults import (
     Fault,
@@ -20,7 +21,6 @@ from gpuprobe_comms_replay.check.faults import (
 from gpuprobe_comms_replay.check.lanes import Lane, Lanes
 from gpuprobe_comms_replay.check.progress import Standstill, Stuck, ran_to_its_end
 from gpuprobe_comms_replay.model import Entry, RankTrace, Trace
-from gpuprobe_comms_replay.wording import counted
 
 # In a job that still runs, a shorter wait is just a rank that is a little ahead.
 _HANG_NS = 2_000_000_000

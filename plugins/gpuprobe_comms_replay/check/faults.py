@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gpuprobe import Finding
-from gpuprobe.messages import number_ranges
+from gpuprobe.phrases import number_ranges, numbered, some
 from gpuprobe_comms_replay.model import ANY_SOURCE, DEFAULT_GROUP, P2P, Entry, Op, Trace
 
 _MAX_RUNS = 8
@@ -43,11 +43,10 @@ def sentence(text: str) -> str:
 def name_ranks(ranks: Iterable[int], trace: Trace | None = None) -> str:
     """As in "rank 3". With a trace that knows the hosts: "rank 3 (on node7)"."""
     held = sorted(ranks)
-    text = f"rank{'' if len(held) == 1 else 's'} {spans(held)}"
+    text = numbered("rank", held)
     known = (trace.ranks[r].host for r in held if r in trace.ranks) if trace else ()
     hosts = [host for host in dict.fromkeys(known) if host]
-    more = f" and {len(hosts) - _MAX_HOSTS} more" if len(hosts) > _MAX_HOSTS else ""
-    return f"{text} (on {', '.join(hosts[:_MAX_HOSTS])}{more})" if hosts else text
+    return f"{text} (on {some(hosts, _MAX_HOSTS)})" if hosts else text
 
 
 def verb(ranks: Iterable[int], one: str, many: str) -> str:

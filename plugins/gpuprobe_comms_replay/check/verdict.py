@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpuprobe import Check, Finding
+from gpuprobe.phrases import counted
 from gpuprobe_comms_replay.check import progress
 from gpuprobe_comms_replay.check.blame import Blame
 from gpuprobe_comms_replay.check.dumps import Dumps
@@ -17,7 +18,6 @@ from gpuprobe_comms_replay.check.mismatch import Matcher
 from gpuprobe_comms_replay.check.validity import survey
 from gpuprobe_comms_replay.model import P2P, Entry, Op, Trace
 from gpuprobe_comms_replay.readers.jobs import collector_paused
-from gpuprobe_comms_replay.wording import counted
 
 _MAX_FINDINGS = 5
 _GAP_CODES = ("comms.inconclusive", "comms.incomplete")

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuprobe import Finding
+from gpuprobe.phrases import numbered
 
-from ..wording import name_ranks
 from . import board
 from .job import ALIGN, BUSY, HOLD, WAIT, Folder, Job, Program
 
@@ -55,7 +55,7 @@ class Scene:
         places: dict[str, list[int]] = defaultdict(list)
         for rank in sorted(ranks, key=self._position):
             places[self.place(rank)].append(rank)
-        told = [f"{name_ranks(there)} {place}" for place, there in places.items()]
+        told = [f"{numbered('rank', there)} {place}" for place, there in places.items()]
         return "; ".join(told[:_MAX_PLACES] + ["others further on"] * (len(told) > _MAX_PLACES))
 
     def explain_death(
@@ -81,7 +81,7 @@ class Scene:
         lost = [rank for rank in silent if rank not in own]
         # When all of many are silent, it is the store that is gone.
         if lost and len(lost) < max(2, len(self.rows) - len(own)):
-            message = f"{name_ranks(lost)} fell silent, and then {message}"
+            message = f"{numbered('rank', lost)} fell silent, and then {message}"
             hint = "Its own node's output says how it ended."
             return Finding("comms.rank_died", "error", message, hint), lost
         return Finding("comms.rank_died", "error", message, _DEBUG_HINT), [first]
@@ -95,7 +95,9 @@ class Scene:
         blamed = stopped or [rank for rank in known if self._position(rank) == last]
         told = self.whereabouts(blamed)
         if set(stopped) - set(self.job.placement.ranks):
-            told = f"{name_ranks(stopped)} fell silent"  # what it last published is out of date
+            told = (
+                f"{numbered('rank', stopped)} fell silent"  # what it last published is out of date
+            )
         elif stopped:
             told += ", where the process has stopped"
         message = f"no progress for {still_s:.0f} s: {told}"

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpuprobe import Report, Table
+from gpuprobe.phrases import counted
 from gpuprobe.sinks import cells
 
 from ..bandwidth import size_bytes
 from ..model import COMMUNICATING, Entry, Trace
-from ..wording import counted
 from .edits import spots
 from .select import skipped_findings
 from .tally import COUNT_COLUMNS, Bucket, bucket, by_marker, by_op

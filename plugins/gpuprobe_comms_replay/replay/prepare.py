@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gpuprobe import Finding, InputError
+from gpuprobe.phrases import counted
 
 from ..check import Verdict, check_trace, common_window
 from ..model import COLLECTIVES, COMMUNICATING, P2P, Op, RankTrace, Trace
-from ..wording import counted
 from .edits import drop, map_ops, spots
 from .options import ReplayOptions
 from .rebalance import rebalance

@@ -10,11 +10,11 @@ import numpy as np
 
 from gpuprobe import Chart, Check, Finding, Report, Series
 from gpuprobe.report import ChartKind
-from gpuprobe.sinks.cells import duration
+from gpuprobe.phrases import duration
 
 from ..model import Op, Trace
 from ..ranks.job import COMPUTE, Job, Measured
-from ..wording import counted, name_ranks
+from gpuprobe.phrases import counted, numbered
 from .dry_run import SCHEMA, count_entries
 from .options import ReplayOptions
 from .plan import Plan
@@ -123,7 +123,7 @@ def add_data_check(report: Report, plans: Mapping[int, Plan], measured: Sequence
         first, case = cases[0]
         origin = "" if case.source is None else f" from rank {case.source}"
         message = (
-            f"{name} (entry {index}) gave wrong data on {name_ranks(r for r, _ in cases)}: "
+            f"{name} (entry {index}) gave wrong data on {numbered('rank', [r for r, _ in cases])}: "
             f"{counted(case.wrong, 'element')} on rank {first} in iteration {case.iteration + 1}; "
             f"element {case.position} is {case.got:.9g}, not {case.expected:.9g}{origin}"
         )

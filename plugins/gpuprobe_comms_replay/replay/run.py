@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from gpuprobe import Check, Context, Finding, InputError, Report, UsageError
+from gpuprobe.phrases import counted
 
 from ..bench.curves import Curves, load_curves
 from ..bench.predict import add_prediction
@@ -13,7 +14,6 @@ from ..ranks.job import Job, Placement
 from ..ranks.launch import RanksFailed, run_ranks
 from ..ranks.placement import Launched, find_launcher, place
 from ..readers.jobs import Paths, collector_paused, read_trace
-from ..wording import counted
 from .baseline import compare, load_baseline
 from .dry_run import SCHEMA, describe
 from .edits import spots

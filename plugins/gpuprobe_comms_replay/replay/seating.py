@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuprobe import Finding, InputError
+from gpuprobe.phrases import numbered
 
 from ..model import (
     ANY_SOURCE,
@@ -22,7 +23,6 @@ from ..model import (
     Trace,
     own_entries,
 )
-from ..wording import name_ranks
 from .edits import (
     Spot,
     drop,
@@ -138,7 +138,9 @@ def add_stand_ins(trace: Trace, wanted: int, findings: list[Finding]) -> Trace:
             unwanted.update((rank, entry.index) for rank, entry in meeting.items())
     trace = _match_splits(drop(trace, unwanted), recorded)
     lost = before - sum(len(trace.ranks[rank].entries) for rank in recorded.ranks)
-    message = f"the trace has no file for {name_ranks(absent)}, so a recorded rank's ops stand in"
+    message = (
+        f"the trace has no file for {numbered('rank', absent)}, so a recorded rank's ops stand in"
+    )
     if lost:
         message += f"; {lost} entries that need the real ones are left out"
     findings.append(Finding("comms.ranks_copied", "warning", message, "Pass every rank's file."))

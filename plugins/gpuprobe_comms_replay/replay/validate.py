@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuprobe import Finding
+from gpuprobe.phrases import numbered
 
 from ..model import ANY_SOURCE, COMMUNICATING, ROOTED, Op, Trace
 from ..ranks.buffers import IN_PLACE
-from ..wording import name_ranks
 from .edits import (
     Spot,
     exchange,
@@ -59,7 +59,7 @@ def _validate(op: Op, members: Sequence[int] | None) -> None:
     for role, named in roles.items() if members is not None else ():
         if named not in (None, ANY_SOURCE) and named not in (members or ()):
             raise ValueError(
-                f"{op.name}'s {role} {named} is outside its group of {name_ranks(members or ())}"
+                f"{op.name}'s {role} {named} is outside its group of {numbered('rank', members or ())}"
             )
 
 

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gpuprobe.errors import InputError
+from gpuprobe.phrases import counted, numbered, some
 from gpuprobe.report import Finding
 
 from ..trace import Damage
-from ..wording import counted, duration, numbered, some
+from ..wording import duration
 from .captures import Capture
 from .rank import Rank
 

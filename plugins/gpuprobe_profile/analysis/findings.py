@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
+from gpuprobe.phrases import counted, numbered, some
 from gpuprobe.report import Check, Finding
 
-from ..wording import counted, duration, numbered, some
+from ..wording import duration
 from .captures import Capture
 from .rank import Rank
 from .symptoms import NEED_DEVICE

@@ -7,10 +7,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gpuprobe.errors import UsageError
+from gpuprobe.phrases import counted
 from gpuprobe.report import Report
 
 from ..sources import Source
-from ..wording import counted, duration
+from ..wording import duration
 from ..workers import map_sources
 from .captures import Capture, sort_into_captures
 from .caveats import content_findings, damage_findings, rank_findings, unreadable_findings

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprobe.device import find_card
+from gpuprobe.phrases import counted, numbered, size, some
 
 from ..columns import Flags, Ints, group_pairs, pick, sum_by
 from ..flops import dtype_of
 from ..intervals import Intervals
 from ..trace import KERNEL, MEMCPY
-from ..wording import counted, duration, numbered, short_kernel, size, some
+from ..wording import duration, short_kernel
 from .classes import COMMUNICATION, GEMM, operator_class
 from .roofline import TF32_KERNEL
 from .timeline import ALLOCATOR_CALLS, COMPILATION, Timeline

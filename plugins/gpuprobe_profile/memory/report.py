@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from gpuprobe.phrases import counted, size
 from gpuprobe.report import Chart, Check, Finding, Report, Series, Table
 
 from ..analysis.caveats import damage_findings, unreadable_findings
 from ..sources import Source
-from ..wording import counted, short_source, size
+from ..wording import short_source
 from ..workers import map_sources
 from .history import BACKWARD_PASS, Site
 from .usage import FileUsage, Usage, read_usage

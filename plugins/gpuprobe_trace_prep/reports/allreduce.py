@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gpuprobe.phrases import counted
 from gpuprobe.report import Chart, Check, Finding, Report, Series, Table
 from gpuprobe_trace_prep import consumers, stored
 from gpuprobe_trace_prep.allreduce import write_profile
 from gpuprobe_trace_prep.readers.timings import TIME_COLUMN, Timing, Timings
-from gpuprobe_trace_prep.reports.reading import counted
 
 
 def allreduce_report(

@@ -12,11 +12,12 @@ import numpy as np
 
 from gpuprobe.context import Context
 from gpuprobe.errors import InputError, UsageError
+from gpuprobe.phrases import counted
 from gpuprobe.report import Chart, Finding, Report, Series, Table
 from gpuprobe_trace_prep.arrays import Ints
 from gpuprobe_trace_prep.cache import RULES, Curve, hit_curves
 from gpuprobe_trace_prep.readers.model_config import KvSize, read_kv_size
-from gpuprobe_trace_prep.reports.reading import add_source_notes, chaining_findings, counted, load
+from gpuprobe_trace_prep.reports.reading import add_source_notes, chaining_findings, load
 from gpuprobe_trace_prep.settings import Reading, Rule
 
 _SHARES_PCT = (50.0, 80.0, 90.0, 95.0, 99.0, 100.0)

@@ -13,12 +13,13 @@ from gpuprobe import __version__
 from gpuprobe.context import Context
 from gpuprobe.errors import UsageError
 from gpuprobe.files import atomic_path
+from gpuprobe.phrases import counted
 from gpuprobe.report import Finding, Report, Table
 from gpuprobe_trace_prep import consumers, stored
 from gpuprobe_trace_prep.cache import reused_tokens
 from gpuprobe_trace_prep.fidelity import Measures, measure
 from gpuprobe_trace_prep.reports.proof import add_proof, output_reading
-from gpuprobe_trace_prep.reports.reading import add_source_notes, chaining_findings, counted, load
+from gpuprobe_trace_prep.reports.reading import add_source_notes, chaining_findings, load
 from gpuprobe_trace_prep.settings import ENGINE_BLOCK_SIZE, Reading, Shaping
 from gpuprobe_trace_prep.shaping import Changes, shape
 from gpuprobe_trace_prep.traffic import Source, Trace

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from gpuprobe.phrases import counted
 from gpuprobe.report import Check, Finding, Report, Table
 from gpuprobe_trace_prep.fidelity import Measures, compare, measure
-from gpuprobe_trace_prep.reports.reading import counted
 from gpuprobe_trace_prep.settings import Reading, Shaping
 from gpuprobe_trace_prep.shaping import Changes
 from gpuprobe_trace_prep.traffic import Source, Trace

@@ -6,15 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuprobe.context import Context
+from gpuprobe.phrases import counted
 from gpuprobe.report import Check, Finding, Report, Table
 from gpuprobe_trace_prep.readers.requests import read_trace
 from gpuprobe_trace_prep.settings import Reading
 from gpuprobe_trace_prep.traffic import BadRow, Source, Trace
-
-
-def counted(count: int, noun: str) -> str:
-    """ "1 request" or "2 requests"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def load(

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.context import Context
+from gpuprobe.phrases import counted
 from gpuprobe.report import Chart, Finding, Report, Series, Table
 from gpuprobe_trace_prep import workload
 from gpuprobe_trace_prep.cache import reused_tokens
 from gpuprobe_trace_prep.consumers import DEFAULT_MAX_TOKENS
-from gpuprobe_trace_prep.reports.reading import add_source_notes, chaining_findings, counted, load
+from gpuprobe_trace_prep.reports.reading import add_source_notes, chaining_findings, load
 from gpuprobe_trace_prep.settings import Reading
 from gpuprobe_trace_prep.traffic import SECOND, Trace
 

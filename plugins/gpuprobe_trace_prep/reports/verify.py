@@ -13,6 +13,7 @@ import numpy as np
 from gpuprobe.context import Context
 from gpuprobe.errors import InputError, UsageError
 from gpuprobe.inputs.documents import read_json
+from gpuprobe.phrases import counted
 from gpuprobe.report import Check, Finding, Report
 from gpuprobe.runs.stored import check_format
 from gpuprobe_trace_prep import stored
@@ -21,7 +22,7 @@ from gpuprobe_trace_prep.fidelity import measure
 from gpuprobe_trace_prep.readers.timings import read_profile, read_timings
 from gpuprobe_trace_prep.reports.prepare import token_block_size
 from gpuprobe_trace_prep.reports.proof import add_proof, output_reading
-from gpuprobe_trace_prep.reports.reading import add_source_notes, counted, load
+from gpuprobe_trace_prep.reports.reading import add_source_notes, load
 from gpuprobe_trace_prep.settings import Reading, Shaping, Target
 from gpuprobe_trace_prep.shaping import shape
 from gpuprobe_trace_prep.traffic import Source, Trace

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gpuprobe.messages import number_ranges
+from gpuprobe.phrases import numbered
 from gpuprobe_weight_check.digest import Entry, P
 from gpuprobe_weight_check.dtypes import shape_in_values
 from gpuprobe_weight_check.geometry import Box, Shape, cover_exactly
@@ -28,11 +28,6 @@ class Whole:
     gap: str = ""
     drift: str = ""
     drifted: list[int] = field(default_factory=list)
-
-
-def _ranks(ranks: Iterable[int]) -> str:
-    held = sorted(set(ranks))
-    return f"rank{'s' * (len(held) > 1)} {number_ranges(held)}"
 
 
 def _choose(boxes: Sequence[Variants], wanted: int | None) -> tuple[Sequence[int], bool]:
@@ -71,7 +66,8 @@ def _assemble(claims: Sequence[tuple[int, Claim]], wanted: Entry | None) -> Whol
     whole.gap = _gap(list(boxes), grid)
     if len(forms) > 1:
         listed = (
-            f"{kind} {list(size)} on {_ranks(ranks)}" for (kind, size), ranks in forms.items()
+            f"{kind} {list(size)} on {numbered('rank', ranks)}"
+            for (kind, size), ranks in forms.items()
         )
         whole.gap = f"it is {', but '.join(listed)}"
     peers: list[int] = []
@@ -84,9 +80,13 @@ def _assemble(claims: Sequence[tuple[int, Claim]], wanted: Entry | None) -> Whol
             ]
     if whole.drifted:
         verb = "has" if len(set(whole.drifted)) == 1 else "have"
-        whole.drift = f"{_ranks(whole.drifted)} {verb} drifted from {_ranks(peers)}"
+        whole.drift = (
+            f"{numbered('rank', whole.drifted)} {verb} drifted from {numbered('rank', peers)}"
+        )
         if not proven and len(peers) <= len(whole.drifted):
-            whole.drift = f"the replicas on {_ranks(whole.drifted + peers)} differ from each other"
+            whole.drift = (
+                f"the replicas on {numbered('rank', whole.drifted + peers)} differ from each other"
+            )
     return whole
 
 

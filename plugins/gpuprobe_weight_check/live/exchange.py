@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gpuprobe.messages import number_ranges
+from gpuprobe.phrases import numbered
 from gpuprobe_weight_check.live.errors import ExchangeError
 
 _KEY = "gpuprobe/weights/waiting/{}"
@@ -56,7 +56,7 @@ class Exchange:
             if not absent:
                 return
             if late:
-                who = f"rank{'s' * (len(absent) > 1)} {number_ranges(absent)}"
+                who = numbered("rank", absent)
                 raise ExchangeError(
                     f"{who} did not join the weight check within {self.timeout:g} s",
                     hint="Every rank of the group must make the same call.",

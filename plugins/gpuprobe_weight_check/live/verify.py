@@ -15,6 +15,7 @@ import torch
 
 from gpuprobe.context import Context
 from gpuprobe.errors import UsageError
+from gpuprobe.phrases import counted
 from gpuprobe.report import Check, Finding, Report
 from gpuprobe_weight_check import parts
 from gpuprobe_weight_check.digest import Entry, join, model_digest
@@ -31,7 +32,7 @@ from gpuprobe_weight_check.live.tensors import (
     unwrapped_name,
 )
 from gpuprobe_weight_check.manifest import Manifest, load_whole
-from gpuprobe_weight_check.names import counted, natural, pattern_of, spelt
+from gpuprobe_weight_check.names import natural, pattern_of, spelt
 from gpuprobe_weight_check.outcomes import Outcome, match
 from gpuprobe_weight_check.readers.checkpoints import is_manifest, open_checkpoint
 from gpuprobe_weight_check.selection import Filters, matcher

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpuprobe.errors import InputError
 from gpuprobe.inputs.documents import read_json
+from gpuprobe.phrases import some
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
 _NUMBERED = re.compile(r"(.*[-_.])(\d+)(-of-)(\d+)(\..+)")
@@ -84,8 +85,7 @@ def snapshot(folder: Path) -> Path:
 
 def ambiguous(folder: Path, choices: Iterable[Path]) -> InputError:
     names = [shlex.quote(str(path)) for path in choices]
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    hint = f"Give the one that you mean: {', '.join(names[:_LISTED])}{more}"
+    hint = f"Give the one that you mean: {some(names, _LISTED)}"
     return InputError(folder, f"the folder holds {len(names)} checkpoints", hint=hint)
 
 

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-
 SCALE = tl.constexpr(0.5)
 
 
