@@ -1,4 +1,4 @@
-"""`weights checksum` and `weights diff` on large checkpoints, cached and cold, beside their peers."""
+"""`weights checksum` and `weights diff` on large checkpoints, cached and cold, beside peers."""
 
 import importlib.util
 import json

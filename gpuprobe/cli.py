@@ -74,7 +74,7 @@ def _narrowed(app: typer.Typer, words: Sequence[str]) -> typer.Typer:
     if word in _LISTING:
         for info in commands:
             info.help, info.callback = info.help or inspect.getdoc(info.callback), lambda: None
-    elif word is not None and any(info.name == word for info in [*commands, *groups]):
+    elif word is not None and word in [c.name for c in commands] + [g.name for g in groups]:
         commands = [info for info in commands if info.name == word]
         groups = [info for info in groups if info.name == word]
     for group in groups:

@@ -250,7 +250,7 @@ def _slower(pairs: list[Pair]) -> Iterator[Finding]:
         yield Finding(
             "autotune.slower",
             "warning",
-            f"{counted(len(slower), 'unchanged winner')} ran more than {SLOWER_PCT:g}% slower in B, "
-            f"by up to {slower[0].change_pct:.0f}%: {_named(slower)}.",
+            f"{counted(len(slower), 'unchanged winner')} ran more than {SLOWER_PCT:g}% slower "
+            f"in B, by up to {slower[0].change_pct:.0f}%: {_named(slower)}.",
             "Look at the kernel's source, Triton's version, and the card's clocks and load.",
         )

@@ -129,8 +129,8 @@ def _findings(kernels: dict[Kernel, list[Tuning]], inputs: Inputs) -> Iterator[F
         yield Finding(
             "autotune.not_pinned",
             "warning",
-            f"{counted(len(left), 'key')} of {some(sorted({k.kernel for k, _ in left}))} got no pin: "
-            "every config failed, --no-tuning took the first, or a library set it.",
+            f"{counted(len(left), 'key')} of {some(sorted({k.kernel for k, _ in left}))} got no "
+            "pin: every config failed, --no-tuning took the first, or a library set it.",
             "Pin a run that tunes them.",
         )
     if any(kernel.card == INTERPRETER for kernel in kernels):

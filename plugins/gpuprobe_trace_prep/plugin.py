@@ -34,7 +34,7 @@ def diagnose() -> list[Diagnostic]:
         kernels = Diagnostic("trace kernels", "NumPy", detail, ok=False)
     chats = Diagnostic("chat logs", "tokenizers is installed")
     if importlib.util.find_spec("tokenizers") is None:
-        chats = Diagnostic("chat logs", "unavailable", "pip install 'gpuprobe[tokenizers]'")
+        chats = Diagnostic("chat logs", "unavailable", "pip install tokenizers")
     return [kernels, chats]
 
 

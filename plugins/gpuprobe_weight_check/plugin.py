@@ -31,7 +31,7 @@ def diagnose() -> list[Diagnostic]:
     return kernel_paths()
 
 
-@hookimpl
+@hookimpl(tryfirst=True)
 def demo_commands(demo: Demo) -> list[list[str]]:
     manifest = demo.folder / "weights-manifest.json"
     return [["weights", "checksum", str(demo.weights), "--manifest", str(manifest), "--force"]]

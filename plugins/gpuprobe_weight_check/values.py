@@ -64,7 +64,7 @@ def why_undecodable(dtype: str) -> str:
     if dtype not in GGUF_BLOCKS:
         return ""
     if importlib.util.find_spec("gguf") is None:
-        return f"reading {dtype} values needs the gguf package: pip install 'gpuprobe[gguf]'"
+        return f"reading {dtype} values needs the gguf package: pip install gguf"
     from gpuprobe_weight_check.dtypes import DTYPES
 
     try:

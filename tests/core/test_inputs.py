@@ -75,7 +75,7 @@ def test_a_cut_stream_gives_what_it_has_and_then_says_so(file, packer):
         start = stream.read(2_000_000)
         assert len(start) > 400_000
         assert data.startswith(start)
-        with pytest.raises(streams.TruncatedInput, match="byte 600000: .* cut short"):
+        with pytest.raises(streams.TruncatedInput, match=r"byte 600000: .* cut short"):
             stream.read(1)
 
 

@@ -83,7 +83,9 @@ def test_finding_codes(keeps_promise):
     assert set(re.findall(r'Finding\(\s*"([^"]+)"', text)) - registered == set()
     assert {code for code in registered if f'"{code}"' not in text} == {"gate.no_data"}
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert {code for code in registered if f"`{code}`" not in manual} == set()
+    # A page may list its codes without their family.
+    listed = set(re.findall(r"`([\w.]+)`", manual))
+    assert {c for c in registered if not {c, c.partition(".")[2]} & listed} == set()
     keeps_promise("finding-codes", registered)
 
 

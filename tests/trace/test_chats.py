@@ -124,7 +124,7 @@ def test_bad_chats_and_tokenizers(trace, refused, write, model, monkeypatch):
     assert "not a tokenizer.json" in refused("stats", source, "--tokenizer", source)
     assert "no such file" in refused("stats", source, "--tokenizer", model / "gone.json")
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    assert "gpuprobe[tokenizers]" in refused("stats", source, "--tokenizer", model)
+    assert "pip install tokenizers" in refused("stats", source, "--tokenizer", model)
 
 
 @pytest.mark.slow

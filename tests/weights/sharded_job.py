@@ -1,4 +1,4 @@
-"""Four gloo ranks check sharded models against files. Each writes what it saw to FOLDER/RANK.json."""
+"""Four gloo ranks check sharded models against files. Each writes its view to FOLDER/RANK.json."""
 
 import copy
 import json

@@ -145,7 +145,8 @@ def test_a_mapped_file_that_shrank_raises_no_signal(tmp_path):
         from gpuprobe_weight_check.kernels import _native
         file = os.open(sys.argv[1], os.O_RDONLY)
         def read(size):
-            return _native.digest_mapped("scalar", file, 0, size, array.array("Q", [0, size]), False)
+            spans = array.array("Q", [0, size])
+            return _native.digest_mapped("scalar", file, 0, size, spans, False)
         for _ in range(2):
             print(read(1 << 20), read(5001), read(5000) is not None)
             faulthandler.enable()

@@ -12,6 +12,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from gpuprobe import phrases
 from gpuprobe.document import plain
 from gpuprobe.errors import OutputError
 from gpuprobe.messages import printable
@@ -33,7 +34,7 @@ def _escape(text: str, limit: int = 4 * _MAX_TEXT) -> str:
 
 def _findings(report: Report, limit: int) -> Iterator[str]:
     for finding in report.findings[:limit]:
-        stake = f"{cells.duration(finding.at_stake_us)} at stake" if finding.at_stake_us else ""
+        stake = f"{phrases.duration(finding.at_stake_us)} at stake" if finding.at_stake_us else ""
         hint = f'<p class="hint"><b>Next:</b> {_escape(finding.hint)}</p>' if finding.hint else ""
         yield (
             f'<article class="finding {finding.severity}"><header><b>{finding.severity}</b> '

@@ -140,8 +140,8 @@ def _repeated(name: str, repeats: list[Tuning]) -> Finding:
     return Finding(
         "autotune.repeated_tuning",
         "warning",
-        f"{name} was tuned {counted(len(repeats), 'more time')} for a key that the same process had "
-        f"already tuned ({repeats[0].key.text}), which took {seconds(cost)}.",
+        f"{name} was tuned {counted(len(repeats), 'more time')} for a key that the same process "
+        f"had already tuned ({repeats[0].key.text}), which took {seconds(cost)}.",
         "Define the autotuned kernel once, not in a function that runs again; do not clear its "
         "cache; and name no tensor in `key`, since each new tensor is a new key.",
         at_stake_us(cost),

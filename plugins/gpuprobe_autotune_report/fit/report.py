@@ -229,6 +229,7 @@ def _without_winner(every: list[Variant]) -> Iterator[Finding]:
             yield Finding(
                 "autotune.fit_unknown",
                 "error",
-                f"{name} has no winner to check for {counted(len(left), 'key')}: {some(left, separator='; ')}.",
+                f"{name} has no winner to check for {counted(len(left), 'key')}: "
+                f"{some(left, separator='; ')}.",
                 "Its configs all failed, or a pin was refused. See `autotune report` of the run.",
             )

@@ -91,7 +91,8 @@ def read_paths(ctx: Context, paths: Sequence[Path]) -> Inputs:
             except InputError as error:
                 inputs.unreadable.append(error)
             progress.advance(1)
-    seen = [os.path.realpath(found.path) for found in (*inputs.sources, *inputs.unreadable)]
+    paths_read = [source.path for source in inputs.sources] + [e.path for e in inputs.unreadable]
+    seen = [os.path.realpath(path) for path in paths_read]
     for folder in folders:
         inside = os.path.join(os.path.realpath(folder), "")
         if not any(path.startswith(inside) for path in seen):

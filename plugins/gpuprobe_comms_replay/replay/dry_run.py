@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuprobe import Report, Table
+from gpuprobe import Report, Table, phrases
 from gpuprobe.phrases import counted
-from gpuprobe.sinks import cells
 
 from ..bandwidth import size_bytes
 from ..model import COMMUNICATING, Entry, Trace
@@ -67,7 +66,7 @@ def describe(trace: Trace) -> Report:
         ),
     }
     who = counted(trace.world_size, "rank") if trace.world_size else "any number of ranks"
-    moved = cells.size(summary["total_bytes"])
+    moved = phrases.size(summary["total_bytes"])
     title = f"{counted(summary['ops'], 'op')} of {moved} in all, for {who}"
     report = Report(SCHEMA, title, summary, tables, findings=findings)
     if not trace.shared:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from gpuprobe import UsageError
-from gpuprobe.sinks import cells
+from gpuprobe import UsageError, phrases
 
 from ..model import Trace
 from ..ranks.buffers import footprint
@@ -46,8 +45,8 @@ def require_memory(trace: Trace, plans: Mapping[int, Plan], placement: Placement
         entry = plan.peak if plan.program.arena_bytes >= plan.gemm_bytes else plan.largest_gemm
         if need > room and entry:
             cause = (
-                f"{entry.op.name} takes the buffers to {cells.size(need)} {where}, "
-                f"and {cells.size(room)} of memory is free"
+                f"{entry.op.name} takes the buffers to {phrases.size(need)} {where}, "
+                f"and {phrases.size(room)} of memory is free"
             )
             hint = "Use fewer ranks (--auto-shrink), or leave it out (--max-ops, --allow-ops)."
             raise refusal(trace, rank, entry, cause, hint)

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from gpuprobe import Chart, Check, Finding, Report, Series
+from gpuprobe.phrases import counted, duration, numbered
 from gpuprobe.report import ChartKind
-from gpuprobe.phrases import duration
 
 from ..model import Op, Trace
 from ..ranks.job import COMPUTE, Job, Measured
-from gpuprobe.phrases import counted, numbered
 from .dry_run import SCHEMA, count_entries
 from .options import ReplayOptions
 from .plan import Plan

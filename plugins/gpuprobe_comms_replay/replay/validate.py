@@ -58,9 +58,8 @@ def _validate(op: Op, members: Sequence[int] | None) -> None:
     roles = {"root": op.root, "src_rank": op.src, "dst_rank": op.dst}
     for role, named in roles.items() if members is not None else ():
         if named not in (None, ANY_SOURCE) and named not in (members or ()):
-            raise ValueError(
-                f"{op.name}'s {role} {named} is outside its group of {numbered('rank', members or ())}"
-            )
+            ranks = numbered("rank", members or ())
+            raise ValueError(f"{op.name}'s {role} {named} is outside its group of {ranks}")
 
 
 def derive_sizes(trace: Trace, findings: list[Finding]) -> Trace:

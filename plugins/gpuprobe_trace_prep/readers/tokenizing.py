@@ -97,7 +97,7 @@ class ChatTokenizer:
         try:
             from tokenizers import Tokenizer
         except ImportError as error:
-            hint = "Install it: pip install 'gpuprobe[tokenizers]'"
+            hint = "Install it: pip install tokenizers"
             raise UsageError("--tokenizer needs the tokenizers library", hint=hint) from error
         file = _locate(name)
         text = decode_text(read_utf8(file))

@@ -67,9 +67,10 @@ def _fault(record: _Record, end: int, before: str) -> str:
     values, unit = DTYPES[record.dtype]
     count = math.prod(record.shape)
     if count * unit != (stop - start) * values:
+        needed = min(count * unit, 2**64) / values
         return (
             f"its offsets {start} to {stop} hold {stop - start} bytes, "
-            f"but {record.dtype} {list(record.shape)} takes {min(count * unit, 2**64) / values:.15g}"
+            f"but {record.dtype} {list(record.shape)} takes {needed:.15g}"
         )
     if start < end:
         return f"its offsets {start} to {stop} overlap tensor {before!r}, which ends at {end}"

@@ -58,7 +58,7 @@ def project(
         total += tl.load(bias)
     if ACT == 1:
         total = FN(total) + library.squash(total) * gain
-    tl.store(out + rows[:, None] * B + rows[None, :], total + seed, flag > 0)
+    tl.store(out + rows[:, None] * B + rows[None, :], total + seed, rows[:, None] < flag * B)
 
 
 def set_block(arguments):
