@@ -13,6 +13,7 @@ TORCH = os.environ.get("GPUPROBE_TEST_TORCH", "torch==2.13.0")
 #: The Python of an environment of your own that has `.[test]`, as on a GPU host.
 OWN_PYTHON = os.environ.get("GPUPROBE_TEST_PYTHON")
 PYTHON = Path(OWN_PYTHON or ".nox/env/bin/python").absolute()
+PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "loadfile"]
 EXTENSIONS = "import gpuprobe_weight_check.kernels._native, gpuprobe_trace_prep.kernels._native"
 
 # torch and Triton take 2 GB, so all sessions share one environment.
@@ -48,13 +49,24 @@ def env(session: nox.Session) -> None:
 @in_env
 def tests(session: nox.Session) -> None:
     """The default tests."""
-    pytest(session, "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile")
+    pytest(session, *PARALLEL)
 
 
 @in_env
 def slow(session: nox.Session) -> None:
-    """The tests that download models, need network namespaces, or take minutes."""
-    pytest(session, "-m", "slow")
+    """The rarer cases that start many processes, and those that need network namespaces."""
+    pytest(session, *PARALLEL, "-m", "slow")
+
+
+@in_env
+def download(session: nox.Session) -> None:
+    """The tests on published models, on a real inference server and on real kernel libraries."""
+    target = Path(".nox/libraries").absolute()
+    pip = ["-m", "pip", "install", "--quiet"]
+    python(session, *pip, "fastapi", "openai", "uvicorn")
+    kernels = ["einops", "fla-core", "liger-kernel"]
+    python(session, *pip, "--no-deps", "--upgrade", "--target", str(target), *kernels)
+    pytest(session, "-m", "download", env={"PYTHONPATH": str(target)})
 
 
 @in_env
@@ -81,7 +93,8 @@ def triton(session: nox.Session, release: str) -> None:
     wanted = ["triton==3.6.*", "numpy<2.4"] if release == "3.6" else ["triton"]
     pip = ["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", str(target)]
     python(session, *pip, *wanted)
-    pytest(session, "tests/autotune", env={"PYTHONPATH": str(target)})
+    chosen = ["-m", "not download", "tests/autotune"]
+    pytest(session, *PARALLEL, *chosen, env={"PYTHONPATH": str(target)})
 
 
 @in_env

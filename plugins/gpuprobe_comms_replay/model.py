@@ -174,6 +174,8 @@ class Op(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
             return "i" + self.kind
         if self.kind in ("unknown", "compute"):
             return self.written or self.kind
+        if self.kind == "all_to_all" and letters(self.written) == "alltoall":
+            return self.kind  # torch's traces give the tensor form this name too
         return _NAMES.get((self.kind, self.form), self.kind)
 
     @property

@@ -6,7 +6,7 @@ import json
 import pytest
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.download,
     pytest.mark.skipif(
         not all(map(importlib.util.find_spec, ("fla", "liger_kernel"))),
         reason="needs fla-core and liger-kernel",

@@ -32,7 +32,7 @@ fill[lambda meta: (triton.cdiv(size, meta["BLOCK"]),)](inputs, size)
 if "RANK" in os.environ:
     dist.init_process_group("gloo")
 weight = torch.nn.Linear(size, 8)
-optimizer = torch.optim.SGD(weight.parameters(), lr=0.01)
+# No optimizer: making one imports torch's compiler, which doubles the start-up.
 for _ in range(int(os.environ.get("STEPS", 18))):
     weight(inputs).sum().backward()
     if dist.is_initialized():
@@ -40,7 +40,7 @@ for _ in range(int(os.environ.get("STEPS", 18))):
         dist.all_reduce(weight.weight.grad, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)
     # Sleeping makes a step's time the same on a busy machine.
     time.sleep(0.3 if FAULT == "slow" else 0.1)
-    optimizer.step()
+    weight.zero_grad()
 if dist.is_initialized():
     dist.destroy_process_group()
     time.sleep(0.3)

@@ -127,7 +127,7 @@ def test_bad_chats_and_tokenizers(trace, refused, write, model, monkeypatch):
     assert "pip install tokenizers" in refused("stats", source, "--tokenizer", model)
 
 
-@pytest.mark.slow
+@pytest.mark.download
 @pytest.mark.parametrize("name", ["Qwen/Qwen2.5-0.5B-Instruct"])
 def test_a_published_template_gives_transformers_counts(prepare, write, name):
     from transformers import AutoTokenizer

@@ -302,7 +302,7 @@ def test_files_are_read_without_torch(imported_modules, save, state):
     assert "torch" not in imported_modules("weights", "diff", *paths[1:])
 
 
-@pytest.mark.slow
+@pytest.mark.download
 def test_gpt2_keeps_its_digest_in_shards(weights, oracle, tmp_path):
     import huggingface_hub
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.download
 
 MODEL = "distilbert/distilgpt2"
 # distilgpt2 has six blocks, each with four Conv1D layers, which call addmm.
