@@ -1,4 +1,4 @@
-"""Real libraries: pip install --no-deps fla-core liger-kernel einops."""
+"""The whole plugin on real kernel libraries, which `nox -s download` installs."""
 
 import importlib.util
 import json

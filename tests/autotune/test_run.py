@@ -274,6 +274,7 @@ raise SystemExit(1 - attempt)
 """
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_its_attempts_apart(run_job, tmp_path):
     (tmp_path / "job.py").write_text(RESTARTS)
     launcher = "-m", "torch.distributed.run", "--standalone", "--max-restarts=1"

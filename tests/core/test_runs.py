@@ -96,6 +96,7 @@ def test_slurm_tasks_fill_one_folder_and_one_reports(node, tally, show, tmp_path
     assert tmp_path / again["folder"] != folder
 
 
+@pytest.mark.slow
 def test_the_last_parent_reports_when_it_outlasts_the_wait(node):
     options = ["--run-id", "x", "--wait", "0"]
     early, late = node(0, 2, *options), node(1, 2, *options, LINGER="10")

@@ -29,7 +29,7 @@ class Strides(NamedTuple):
 DEPTH = tl.constexpr(32)
 
 
-@triton.autotune([triton.Config({"B": b}, num_stages=3) for b in (16, 32)], key=["K"])
+@triton.autotune([triton.Config({"B": b}, num_stages=5) for b in (16, 32)], key=["K"])
 @triton.heuristics({"EVEN": lambda arguments: arguments["K"] % arguments["B"] == 0})
 @triton.jit(do_not_specialize=["seed"])
 def project(
@@ -58,7 +58,8 @@ def project(
         total += tl.load(bias)
     if ACT == 1:
         total = FN(total) + library.squash(total) * gain
-    tl.store(out + rows[:, None] * B + rows[None, :], total + seed, rows[:, None] < flag * B)
+    if flag > 0:
+        tl.store(out + rows[:, None] * B + rows[None, :], total + seed)
 
 
 def set_block(arguments):

@@ -60,6 +60,7 @@ def test_under_torchrun_rank_0_reports_for_all(trace, rows, tmp_path):
         ("SIGKILL", "rank 1 was killed by SIGKILL in all_reduce (entry 0)"),
     ],
 )
+@pytest.mark.slow
 def test_under_mpirun_rank_0_blames_the_lost_rank(fault, words, trace, fabric):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -49,6 +49,7 @@ def test_a_rank_that_never_joins_is_named_live_and_after_sigkill(cli, check, lin
         ]
 
 
+@pytest.mark.slow
 def test_attempts_are_kept_apart(gpuprobe, cli, check, tmp_path):
     job = [*TORCHRUN, "--max-restarts=1", WORKER, "restart", tmp_path]
     result = gpuprobe("comms", "record", "--json", "--out", tmp_path / "runs", "--", *job)

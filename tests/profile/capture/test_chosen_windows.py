@@ -80,6 +80,7 @@ def test_window_by_time_records_allocations_of_a_job_without_steps(profile_run):
     assert run.counts()["[memory]"] >= run.counts()["aten::mm"] > 0
 
 
+@pytest.mark.slow
 def test_step_on_a_function_of_the_script_outranks_the_optimizer(profile_run):
     run = profile_run("--step-on scenarios:work --skip 1 --steps 4", "scenarios.py", "calls_work")
     assert run.markers() == [1, 2, 3, 4]
@@ -110,6 +111,7 @@ def test_exit_after_ends_every_rank_of_an_endless_job(profile_run):
     assert (info["backend"], info["rank"], info["world_size"]) == ("gloo", 1, 2)
 
 
+@pytest.mark.slow
 def test_script_that_spawns_its_ranks_leaves_only_their_files(profile_run):
     # So few steps that the traces are saved at exit, when the process group has gone.
     run = profile_run("", "ddp.py", "spawn", env={"STEPS": 2})
@@ -118,6 +120,7 @@ def test_script_that_spawns_its_ranks_leaves_only_their_files(profile_run):
     assert run.markers(0) == run.markers(1) == [0, 1]
 
 
+@pytest.mark.slow
 def test_spawned_loader_worker_leaves_no_file(profile_run, tmp_path):
     run = profile_run(f"--scratch {tmp_path}", "spawned_loader.py", env={"RANK": 0})
     assert (run.code, run.markers()) == (0, [5, 6, 7])

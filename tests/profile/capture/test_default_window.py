@@ -116,6 +116,7 @@ def test_scripts_own_profiler_is_named_and_keeps_its_events(run, span_counts):
     assert ranks in run.finding("profile.own_profiler")["message"]
 
 
+@pytest.mark.slow
 def test_job_compiles_and_computes_what_it_would_alone(run, jobs, tmp_path):
     names = ["compiled", "random_numbers"]
     subprocess.run([sys.executable, jobs / "scenarios.py", *names], cwd=tmp_path, check=True)

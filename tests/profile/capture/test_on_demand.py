@@ -65,6 +65,7 @@ def test_server_is_triggered_again_and_again(
     assert (late.code, "the job has ended" in late.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_training_job_gives_whole_steps_in_every_rank(
     start_on_demand, cli, jobs, wait_for, span_counts
 ):

@@ -1,4 +1,4 @@
-"""Unedited transformers programs. These download distilgpt2, and run only with `-m slow`."""
+"""Unedited transformers programs. These download distilgpt2, and run only with `-m download`."""
 
 import json
 import socket
