@@ -128,7 +128,7 @@ def test_bad_chats_and_tokenizers(trace, refused, write, model, monkeypatch):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("name", ["Qwen/Qwen2.5-0.5B-Instruct"])
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_published_template_gives_transformers_counts(prepare, write, name):
     from transformers import AutoTokenizer
 

@@ -85,7 +85,9 @@ def test_inference_server_is_triggered_twice_under_load(
             began = time.monotonic()
             result = cli("profile", "trigger", cwd / "gpuprobe-runs", *option, "--json")
             assert result.code == 0, result.json["findings"]
-            trace = Path(result.json["files"]["trace"])
+            # The model may run in a worker process, beside a front end that does little.
+            traces = [Path(p) for role, p in result.json["files"].items() if "trace" in role]
+            trace = max(traces, key=lambda path: path.stat().st_size)
             counts = span_counts(trace)
             assert counts["aten::addmm"] >= ADDMM_PER_PASS
             print(result.json["title"], f"{trace.stat().st_size / 1e6:.1f} MB")
