@@ -43,6 +43,7 @@ else:
 SPEED_JOB = """
 import json, sys, time, timeit, torch
 from torch import nn
+torch.set_num_threads(1)  # any other thread's time is then the probe's
 width = int(sys.argv[2])
 layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
 model, x = nn.TransformerEncoder(layer, 2), torch.ones(2, 16, width)

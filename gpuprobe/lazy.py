@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,3 +18,16 @@ def lazy_exports(package: str, modules: Mapping[str, Sequence[str]]) -> Callable
         return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
 
     return load
+
+
+def import_numpy_without_threads() -> None:
+    """For commands that multiply no matrices: OpenBLAS's new threads spin on every core at first.
+
+    The variable is taken back, since the processes that gpuprobe starts must not inherit it.
+    """
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        try:
+            importlib.import_module("numpy")
+        finally:
+            del os.environ["OPENBLAS_NUM_THREADS"]

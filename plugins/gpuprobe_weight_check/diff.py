@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuprobe.context import Context
+from gpuprobe.lazy import import_numpy_without_threads
 from gpuprobe.report import Finding, Report
 from gpuprobe_weight_check.digest import Entry, model_digest
 from gpuprobe_weight_check.hashing import Hasher
@@ -73,6 +74,7 @@ def _compare(
     outcomes = match(a.entries, b.entries, tied)
     notes: list[Finding] = []
     if any(outcome.failed for outcome in outcomes) and (a.stored or b.stored):
+        import_numpy_without_threads()
         from gpuprobe_weight_check.measure import Inspection
 
         notes = Inspection(a, b, tolerance, threads or default_threads()).run(ctx, outcomes)

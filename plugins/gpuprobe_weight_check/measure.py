@@ -87,6 +87,11 @@ def _rows_reader(side: Side, name: str) -> Callable[[int, range], quantised.Roun
     )
 
 
+def _values_in(task: tuple[Outcome, bool]) -> int:
+    entry = task[0].a or task[0].b
+    return math.prod(entry.shape) if entry else 0
+
+
 @dataclass
 class Inspection:
     """Fills in the figures, causes and final status of outcomes."""
@@ -110,7 +115,7 @@ class Inspection:
         else:
             tasks = [(outcome, len(readable) <= _MAX_BIT_SEARCHES) for outcome in readable]
         open_tasks = (task for task in tasks if not task[0].cause)
-        for (outcome, _), cause in in_order(self._cause, open_tasks, self.threads):
+        for (outcome, _), cause in in_order(self._cause, open_tasks, self.threads, _values_in):
             if cause:
                 outcome.explain(*cause)
         return [
@@ -134,7 +139,7 @@ class Inspection:
         tasks = ((o, part) for o in outcomes for part in stretches(pair(o)[0].count))
         total = sum(pair(outcome)[0].count for outcome in outcomes)
         with ctx.progress("Comparing", total=total, unit="values") as bar:
-            for (outcome, part), found in in_order(work, tasks, self.threads):
+            for (outcome, part), found in in_order(work, tasks, self.threads, lambda t: len(t[1])):
                 outcome.difference = outcome.difference.plus(found) if outcome.difference else found
                 bar.advance(len(part))
         for outcome in outcomes:

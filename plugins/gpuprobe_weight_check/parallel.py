@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from gpuprobe.device import usable_cpus
@@ -13,6 +14,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _TASKS_AHEAD = 4
+_WORTH_A_THREAD = 1 << 14
 
 
 def default_threads() -> int:
@@ -21,18 +23,26 @@ def default_threads() -> int:
 
 
 def in_order(
-    function: Callable[[Task], Result], tasks: Iterable[Task], threads: int
+    function: Callable[[Task], Result],
+    tasks: Iterable[Task],
+    threads: int,
+    count: Callable[[Task], int] = lambda _: _WORTH_A_THREAD,
 ) -> Iterator[tuple[Task, Result]]:
-    """Each task with its result. The order keeps sums of floats the same for any thread count."""
+    """Each task with its result. The order keeps sums of floats the same for any thread count.
+
+    `count` gives a task's values. A small task runs here, as threads would only fight for the GIL.
+    """
     pool = ThreadPoolExecutor(threads, "gpuprobe-weights")
-    pending: deque[tuple[Task, Future[Result]]] = deque()
+    pending: deque[tuple[Task, Callable[[], Result]]] = deque()
     try:
         for task in tasks:
-            pending.append((task, pool.submit(function, task)))
+            here = count(task) < _WORTH_A_THREAD
+            result = partial(function, task) if here else pool.submit(function, task).result
+            pending.append((task, result))
             if len(pending) >= threads * _TASKS_AHEAD:
-                done, future = pending.popleft()
-                yield done, future.result()
-        for done, future in pending:
-            yield done, future.result()
+                done, result = pending.popleft()
+                yield done, result()
+        for done, result in pending:
+            yield done, result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -87,7 +87,7 @@ def _surveys(
     tasks = ((name, part) for name, tensor in tensors.items() for part in stretches(tensor.count))
     total = sum(tensor.count for tensor in tensors.values())
     with ctx.progress("Scanning", total=total, unit="values") as bar:
-        for (name, part), found in in_order(work, tasks, threads):
+        for (name, part), found in in_order(work, tasks, threads, lambda t: len(t[1])):
             surveys[name] = surveys[name].plus(found) if name in surveys else found
             bar.advance(len(part))
     return surveys
