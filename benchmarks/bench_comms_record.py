@@ -19,7 +19,9 @@ from pathlib import Path
 from harness import GPUPROBE, record, workdir
 
 MODEL = "distilbert/distilgpt2"
-BATCH, TOKENS, WARM_UP, STEPS, TINY_OPS = 2, 64, 2, 14, 300
+BATCH, TOKENS, WARM_UP, STEPS, TINY_OPS = 2, 64, 2, 60, 300
+# glibc then keeps its memory. Faulting in each step's gradients anew is most of a step's noise.
+QUIET = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 
 
 def work(address: str) -> None:
@@ -55,7 +57,7 @@ class Job:
         argv = [*prefix, *torchrun, "--nproc-per-node", 2, __file__, address]
         self._listener = Listener(str(address), backlog=2)
         self._process = subprocess.Popen(
-            list(map(str, argv)), env={**os.environ, "OMP_NUM_THREADS": "1"}, stdout=subprocess.PIPE
+            list(map(str, argv)), env=os.environ | QUIET, stdout=subprocess.PIPE
         )
         self._ranks: list[Connection] = []
 

@@ -18,7 +18,7 @@ from harness import GPUPROBE, record, run_process, shared_data, skip, workdir
 
 OPS = 2000
 ELEMENTS = 16
-ROUNDS = 9
+ROUNDS = 21
 
 
 def _all_reduce(elements: int, **keys: object) -> dict[str, object]:
@@ -75,8 +75,8 @@ def _race(rank: int, folder: Path) -> None:
         "bare_async": (bare_async, time.perf_counter),
     }
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(ROUNDS):
-        for name, (rival, clock) in rivals.items():
+    for turn in range(ROUNDS):
+        for name, (rival, clock) in random.Random(turn).sample(list(rivals.items()), len(rivals)):
             dist.barrier()
             start = clock()
             rival()

@@ -1,4 +1,4 @@
-"""Public names that are imported on first use, so that `--help` stays fast."""
+"""Imports that are put off or made cheaper, so that commands start fast."""
 
 from __future__ import annotations
 

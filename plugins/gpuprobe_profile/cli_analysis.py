@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from gpuprobe import Context, Report, command
+from gpuprobe.lazy import import_numpy_without_threads
 from gpuprobe.options import FailAbove
 
 FINDING_CODES = (
@@ -64,6 +65,7 @@ def analyze(
     ] = None,
 ) -> Report:
     """Say why a job is slow, from its torch.profiler traces."""
+    import_numpy_without_threads()
     from .analysis import analyze_sources
     from .sources import find_sources
 
@@ -77,6 +79,7 @@ def diff(
     fail_above: FailAbove = None,
 ) -> Report:
     """Compare two runs per step, and rank what explains the change."""
+    import_numpy_without_threads()
     from .diff import compare
     from .readers.baseline import read_side
 
@@ -93,6 +96,7 @@ def memory(
     ],
 ) -> Report:
     """Show peak memory, what held it, growth per step and fragmentation."""
+    import_numpy_without_threads()
     from .memory.report import memory_report
     from .sources import find_sources
 
