@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ from gpuprobe_weight_check.selection import Filters, nothing_selected
 from gpuprobe_weight_check.stored import Checkpoint, Stored
 from gpuprobe_weight_check.ties import often_tied
 from gpuprobe_weight_check.verdict import verdict
+
+_TOLERANCE_HINT = "If small differences are expected, allow them with --atol or --rtol."
 
 
 class Tolerance(NamedTuple):
@@ -82,6 +84,11 @@ def _compare(
         message = "A manifest holds no values, so no tolerance was applied"
         notes.append(Finding("weights.not_measured", "warning", message))
     report = verdict(schema, outcomes)
+    if a.stored and b.stored:
+        report.findings = [
+            replace(f, hint=f.hint or _TOLERANCE_HINT) if f.code == "weights.changed" else f
+            for f in report.findings
+        ]
     report.summary |= {"digest_a": model_digest(a.entries), "digest_b": model_digest(b.entries)}
     for _, source in sources:
         notes += source.notes if isinstance(source, Checkpoint) else []

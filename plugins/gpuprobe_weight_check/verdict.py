@@ -191,7 +191,9 @@ def _thinned(name: str, points: dict[int, float]) -> Series:
 def _title(counts: Counter[Status], causes: Counter[str]) -> str:
     total = counts.total()
     if failed := [f"{counts[status]:,} {status}" for status in _ORDER[:3] if counts[status]]:
-        why = f" ({', '.join(cause for cause, _ in causes.most_common(3))})" if causes else ""
+        failures = sum(counts[status] for status in _ORDER[:3])
+        named = [cause if n == failures else f"{n:,} {cause}" for cause, n in causes.most_common(3)]
+        why = f" ({', '.join(named)})" if causes else ""
         return f"The weights differ: {', '.join(failed)} of {counted(total, 'tensor')}{why}"
     if counts["close"]:
         return (

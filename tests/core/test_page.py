@@ -92,3 +92,10 @@ def test_thinning_keeps_the_peak():
     (series,) = drawable(Chart("line", "", [Series("a", range(100_000), y)]), 1)["series"]
     assert len(series.x) < 10_000
     assert series.x[series.y.index(99.0)] == 54_321
+
+
+def test_brief_columns_come_first_and_a_note_keeps_its_lines(open_page):
+    table = Table({"long": ["x"], "time_us": [7]}, note="one\ntwo", brief=["time_us"])
+    card = open_page(Report("a/1", tables={"t": table})).locator("#tables .card").first
+    assert card.locator("td").all_inner_texts() == ["7", "x"]
+    assert card.locator(".note").last.inner_text() == "one\ntwo"

@@ -221,3 +221,11 @@ def test_scan(weights, save, kernel):
             name
         ]
         assert (row["num_nan"], row["num_inf"]) == counts
+
+
+def test_the_title_counts_a_cause_that_explains_only_some(weights, save):
+    a = save("a.pt", {"turned": SQUARE, "noisy": W})
+    b = save("b.pt", {"turned": SQUARE.t(), "noisy": W + randn(96, 64, seed=1) / 100})
+    report = weights("diff", a, b, code=1)
+    assert report["title"] == "The weights differ: 2 changed of 2 tensors (1 transposed)"
+    assert ["--atol" in finding["hint"] for finding in report["findings"]] == [False, True]

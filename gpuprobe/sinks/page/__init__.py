@@ -62,9 +62,15 @@ def _cell(value: Any) -> Any:
 
 
 def _table(key: str, table: Table, max_rows: int) -> dict[str, Any]:
+    # The columns that matter most come first, as the others may need scrolling.
+    names = dict.fromkeys([*(table.brief or ()), *table.columns])
+    types = {name: table.types[name] for name in names}
+    table = Table(
+        {name: table.columns[name] for name in names}, table.title, table.note, None, types
+    )
     return {
         "title": printable(table.title or key),
-        "note": printable(f"{cells.cut_note(max_rows, table)} {table.note}".strip()),
+        "note": printable(f"{cells.cut_note(max_rows, table)} {table.note}".strip(), keep="\n"),
         "names": [printable(name) for name in table.columns],
         "numeric": [kind in ("int", "float") for kind in table.types.values()],
         "grouped": [not cells.is_identifier(name) for name in table.columns],

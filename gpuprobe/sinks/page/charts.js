@@ -87,7 +87,8 @@ function traces(chart, width) {
 
 function axis(title, type) {
   const rule = theme("--rule");
-  return { title: { text: literal(title), standoff: 8 }, type, automargin: true, gridcolor: rule, zerolinecolor: rule, exponentformat: "SI" };
+  const ticks = type === "log" ? { minorloglabels: "complete" } : {};
+  return { title: { text: literal(title), standoff: 8 }, type, ...ticks, automargin: true, gridcolor: rule, zerolinecolor: rule, exponentformat: "SI" };
 }
 
 function layout(chart) {

@@ -160,7 +160,7 @@ def _straggler(capture: Capture) -> Finding:
     worst, late = ranks[0], lateness[ranks[0]]
     message = (
         f"{some([_named(rank) for rank in ranks])} {'keep' if ranks[1:] else 'keeps'} the other "
-        f"ranks waiting: {worst.label} came {duration(late)} late in all to "
+        f"ranks waiting: {worst.label} was late by a total of {duration(late)} over "
         f"{counted(worst.arrivals.paired, 'collective')}, {min(late / worst.window, 1):.0%} of "
         "the time."
     )
