@@ -9,7 +9,6 @@ from gpuprobe.lazy import lazy_exports
 if TYPE_CHECKING:
     from .bench.sweep import BenchOptions, bench_collectives
     from .check import Verdict, check_trace
-    from .model import Trace
     from .readers import read_trace
     from .replay.options import ReplayOptions
     from .replay.run import replay_trace
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
 __all__ = [
     "BenchOptions",
     "ReplayOptions",
-    "Trace",
     "Verdict",
     "bench_collectives",
     "check_trace",
@@ -30,7 +28,6 @@ __getattr__ = lazy_exports(
     {
         "bench.sweep": ["BenchOptions", "bench_collectives"],
         "check": ["Verdict", "check_trace"],
-        "model": ["Trace"],
         "readers": ["read_trace"],
         "replay.options": ["ReplayOptions"],
         "replay.run": ["replay_trace"],

@@ -107,9 +107,3 @@ class Digests:
         self._queued.clear()
         parts = [self.sums, *(device.read() for device in self._devices.values())]
         return [sum(shares) % P for shares in zip(*parts, strict=True)]
-
-
-def digest_tensor(tensor: torch.Tensor, chunk_bytes: int) -> int:
-    digests = Digests(1, chunk_bytes)
-    digests.add(0, tensor)
-    return digests.read()[0]
