@@ -132,6 +132,10 @@ class Trace:
     def has_stacks(self) -> bool:
         return bool((self.host.kind == FRAME).any())
 
+    @property
+    def has_memory(self) -> bool:
+        return len(self.allocations) > 0
+
     def names_where(self, test: Callable[[str], object]) -> Flags:
         """A flag for each of `names`."""
         return np.array([bool(test(name)) for name in self.names], np.bool_)

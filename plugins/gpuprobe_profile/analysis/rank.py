@@ -106,6 +106,7 @@ def _summarise(source: Source, trace: Trace, tables: dict[str, Table]) -> Rank:
     timeline = Timeline(trace, disturbed)
     times = timeline.step_times()
     unlaunched = (device.end - device.start)[timeline.calls.launch < 0]
+    extras = {"shapes": trace.has_shapes, "stacks": trace.has_stacks, "memory": trace.has_memory}
     return Rank(
         source=source,
         rank=_first_known(source.rank, trace.rank, source.rank_in_name()) or 0,
@@ -113,7 +114,7 @@ def _summarise(source: Source, trace: Trace, tables: dict[str, Table]) -> Rank:
         host=source.host or trace.host_name,
         device=trace.device_name if trace.has_device else None,
         expects_device=trace.backend in ("nccl", "xccl") or bool((host.kind == RUNTIME).any()),
-        recorded=[name for name in ("shapes", "stacks", "memory") if getattr(trace, f"has_{name}")],
+        recorded=[name for name, present in extras.items() if present],
         damage=trace.damage,
         events=trace.events,
         operators=int(np.count_nonzero((host.kind == OPERATOR) & timeline.calls.is_call)),
