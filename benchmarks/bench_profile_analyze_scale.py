@@ -84,7 +84,9 @@ class Step:
 
 
 def analyze(path):
-    usage = run_process([*GPUPROBE, "profile", "analyze", path, "--json"], ok=(0,))
+    """The median of three runs."""
+    runs = [run_process([*GPUPROBE, "profile", "analyze", path, "--json"], ok=(0,)) for _ in "123"]
+    usage = sorted(runs, key=lambda run: run.wall_s)[1]
     return usage, json.loads(usage.stdout)["summary"]
 
 
