@@ -36,9 +36,10 @@ def in_order(
     pending: deque[tuple[Task, Callable[[], Result]]] = deque()
     try:
         for task in tasks:
-            here = count(task) < _WORTH_A_THREAD
-            result = partial(function, task) if here else pool.submit(function, task).result
-            pending.append((task, result))
+            if count(task) < _WORTH_A_THREAD:
+                pending.append((task, partial(function, task)))
+            else:
+                pending.append((task, pool.submit(function, task).result))
             if len(pending) >= threads * _TASKS_AHEAD:
                 done, result = pending.popleft()
                 yield done, result()
