@@ -83,7 +83,7 @@ def test_a_cut_stream_gives_what_it_has_and_then_says_so(file, packer):
     ("data", "message"),
     [
         (b"", "input: the file is empty"),
-        (gzip.compress(b""), "the file is empty"),
+        (gzip.compress(b"", mtime=0), "the file is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b'{"a": 1,\n "b": ?}', "line 2, column 7: not valid JSON"),
         (b'{"a": [1, 2', "line 1, column 12: the JSON is cut short"),
