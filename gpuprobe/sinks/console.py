@@ -111,15 +111,15 @@ def _fit(natural: list[int], least: list[int], room: int) -> list[int]:
 
 
 def _table(console: Console, key: str, table: Table, max_rows: int) -> None:
-    names = list(table.columns if table.brief is None else table.brief)
+    chosen = list(table.columns if table.brief is None else table.brief)
     shown = min(len(table), max_rows)
-    columns = [
-        [
-            printable(cells.readable(value, name)[:_MAX_TEXT])
-            for value in table.columns[name][:shown]
-        ]
-        for name in names
-    ]
+    texts = {
+        name: [printable(cells.readable(v, name)[:_MAX_TEXT]) for v in table.columns[name][:shown]]
+        for name in chosen
+    }
+    # A blank column would take the room of one that says something.
+    names = [name for name in chosen if any(texts[name])] or chosen
+    columns = [texts[name] for name in names]
     numeric = [table.types[name] in ("int", "float") for name in names]
     headers = [printable(name).replace("_", " ") for name in names]
     natural, least = [], []

@@ -45,6 +45,14 @@ def test_a_narrow_console_never_cuts_a_number(cli, saved, monkeypatch):
     assert "Too narrow for: fits, shape." in out
 
 
+def test_the_console_leaves_out_a_blank_column_but_not_one_of_zeros(cli, tmp_path):
+    table = Table({"op": ["a", "b"], "unseen": [None, None], "errors": [0, 0], "late": [None, 7]})
+    write_report(Report("a/1", tables={"ops": table}), tmp_path / "r.json")
+    lines = [line.split() for line in cli("show", tmp_path / "r.json").stdout.splitlines()]
+    assert ["op", "errors", "late"] in lines
+    assert ["b", "0", "7"] in lines
+
+
 def test_csv_has_every_row_exactly(report, awkward, tmp_path):
     write_report(report, tmp_path / "r.csv")
 
