@@ -157,7 +157,9 @@ def test_a_signal_reaches_the_job_once(start, tally_env, whole_group):
 
 def test_exit_on_request_waits_for_every_rank_and_ends_the_whole_script(tally, tmp_path):
     (tmp_path / "rank.py").write_text(
-        "import os, time, triton; print('pid', os.getpid()); time.sleep(int(os.environ['RANK']))\n"
+        # One write, as the pieces of two ranks' unbuffered prints can interleave.
+        "import os, sys, time, triton; sys.stdout.write(f'pid {os.getpid()}\\n')\n"
+        "time.sleep(int(os.environ['RANK']))\n"
         "triton.say('saved'); triton.probe.request_exit(); time.sleep(120)"
     )
     script = "RANK=0 python rank.py & RANK=1 python rank.py; wait; touch went-on"
