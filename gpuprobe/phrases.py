@@ -18,23 +18,22 @@ def some(words: Sequence[str], most: int = 3, separator: str = ", ") -> str:
     return separator.join(words[:most]) + rest
 
 
-def number_ranges(numbers: Iterable[int]) -> str:
-    """Numbers as runs: "0-3, 7"."""
+def number_ranges(numbers: Iterable[int], most: int | None = None) -> str:
+    """Numbers as runs: "0-3, 7". The list is cut after `most` runs."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and number == runs[-1][1] + 1:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in runs)
+    shown = [str(a) if a == b else f"{a}-{b}" for a, b in runs[:most]]
+    return ", ".join(shown) + (" and more" if len(shown) < len(runs) else "")
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """Numbered things: "step 3", "steps 0-3, 7". A long list is cut."""
     held = set(numbers)
-    runs = number_ranges(held).split(", ")
-    rest = " and more" if len(runs) > _MOST_RUNS else ""
-    return f"{noun}{'s' * (len(held) != 1)} {', '.join(runs[:_MOST_RUNS])}{rest}"
+    return f"{noun}{'s' * (len(held) != 1)} {number_ranges(held, _MOST_RUNS)}"
 
 
 def size(count: float) -> str:

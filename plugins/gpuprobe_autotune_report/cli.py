@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpuprobe import Context, Probe, Report, command, job_command
+from gpuprobe.files import cache_folder
 from gpuprobe.options import Force, To, parse_duration, split_commas
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ def fit(
     from gpuprobe_autotune_report.fit.report import fit_report
 
     targets = limits.parse_targets(split_commas(target))
-    kept = None if no_cache else cache or compiler.default_cache()
+    kept = None if no_cache else cache or cache_folder("fit")
     options = compiler.Options(jobs or compiler.default_jobs(), timeout, kept, python)
     return fit_report(ctx, run, targets, split_commas(kernel), winners_only, options)
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuprobe import Chart, Context, Finding, Report, Run, Series, Table
-from gpuprobe.phrases import counted
-from gpuprobe_comms_replay.check.faults import spans
+from gpuprobe.phrases import counted, number_ranges
 from gpuprobe_comms_replay.check.report import check_report
 from gpuprobe_comms_replay.model import COMMUNICATING, Op, Trace
 from gpuprobe_comms_replay.readers import recording
@@ -20,6 +19,7 @@ from gpuprobe_comms_replay.replay.traffic import traffic
 SCHEMA = "gpuprobe.comms.record/1"
 _TOTALS = ("calls", "ranks", "total_bytes", "largest_bytes", "blocked_us")
 _CHART_BARS = 12
+_MEMBER_RUNS = 8
 
 
 @dataclass
@@ -155,7 +155,12 @@ def _table(
 
 def _groups(traces: Sequence[Trace]) -> Table:
     rows = {
-        (group.name, group.size, spans(trace.members(group.name) or ()), group.description): None
+        (
+            group.name,
+            group.size,
+            number_ranges(trace.members(group.name) or (), _MEMBER_RUNS),
+            group.description,
+        ): None
         for trace in traces
         for group in trace.groups.values()
     }

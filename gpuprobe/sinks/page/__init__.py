@@ -16,7 +16,7 @@ from gpuprobe import phrases
 from gpuprobe.document import plain
 from gpuprobe.errors import OutputError
 from gpuprobe.messages import printable
-from gpuprobe.report import Report, Table
+from gpuprobe.report import Report, Table, as_list
 from gpuprobe.sinks import cells
 from gpuprobe.sinks.page.charts import drawable
 
@@ -64,17 +64,14 @@ def _cell(value: Any) -> Any:
 def _table(key: str, table: Table, max_rows: int) -> dict[str, Any]:
     # The columns that matter most come first, as the others may need scrolling.
     names = dict.fromkeys([*(table.brief or ()), *table.columns])
-    types = {name: table.types[name] for name in names}
-    table = Table(
-        {name: table.columns[name] for name in names}, table.title, table.note, None, types
-    )
+    columns = [as_list(table.columns[name][:max_rows]) for name in names]
     return {
         "title": printable(table.title or key),
         "note": printable(f"{cells.cut_note(max_rows, table)} {table.note}".strip(), keep="\n"),
-        "names": [printable(name) for name in table.columns],
-        "numeric": [kind in ("int", "float") for kind in table.types.values()],
-        "grouped": [not cells.is_identifier(name) for name in table.columns],
-        "rows": [[_cell(value) for value in row] for row in table.rows(max_rows)],
+        "names": [printable(name) for name in names],
+        "numeric": [table.types[name] in ("int", "float") for name in names],
+        "grouped": [not cells.is_identifier(name) for name in names],
+        "rows": [[_cell(value) for value in row] for row in zip(*columns, strict=True)],
     }
 
 

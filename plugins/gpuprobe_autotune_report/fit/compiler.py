@@ -23,7 +23,7 @@ import psutil
 
 from gpuprobe import GpuprobeError
 from gpuprobe.device import usable_cpus
-from gpuprobe.files import atomic_path, cache_folder
+from gpuprobe.files import atomic_path
 from gpuprobe_autotune_report.fit.limits import Compiled
 from gpuprobe_autotune_report.readers.run import Environment
 
@@ -44,11 +44,6 @@ class Options:
     timeout_s: float
     cache: Path | None
     python: Path | None = None
-
-
-def default_cache() -> Path:
-    """Where answers are kept, unless the user says otherwise."""
-    return cache_folder("fit")
 
 
 def default_jobs() -> int:

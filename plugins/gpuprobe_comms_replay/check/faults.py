@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gpuprobe import Finding
-from gpuprobe.phrases import number_ranges, numbered, some
+from gpuprobe.phrases import numbered, some
 from gpuprobe_comms_replay.model import ANY_SOURCE, DEFAULT_GROUP, P2P, Entry, Op, Trace
 
-_MAX_RUNS = 8
 _MAX_HOSTS = 3
 
 
@@ -28,12 +27,6 @@ class Fault:
     def source(self) -> str:
         """The line at which `rank` waits, or else issued the op."""
         return self.waiting.get(self.rank, self.entry).source
-
-
-def spans(ranks: Iterable[int]) -> str:
-    """Ranks as in "0-3, 7"."""
-    runs = number_ranges(ranks).split(", ")
-    return ", ".join(runs[:_MAX_RUNS]) + (" and more" if len(runs) > _MAX_RUNS else "")
 
 
 def sentence(text: str) -> str:
